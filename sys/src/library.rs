@@ -1,0 +1,206 @@
+//! Loading the process's own copy of the driver.
+
+use crate::search::{DRIVER_VARIABLE, Origin, candidates};
+use crate::{Api, Code, CopyError, PrivateCopy, Resolver, Source};
+use std::ffi::{CStr, c_void};
+use std::mem::ManuallyDrop;
+use std::path::{Path, PathBuf};
+use std::ptr::NonNull;
+
+/// Why no driver was loaded.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum LoadError {
+    /// The search found nothing.
+    #[error(
+        "no CUDA driver was found; install NVIDIA's driver, or set {DRIVER_VARIABLE} to its \
+         library. Tried: {}",
+        tried.iter().map(|(path, why)| format!("{} ({why})", path.display())).collect::<Vec<_>>().join(", ")
+    )]
+    #[non_exhaustive]
+    NotFound {
+        /// Each place, and what was wrong there.
+        tried: Vec<(PathBuf, String)>,
+    },
+    /// The named file is not a driver that can be loaded.
+    #[error("{} {problem}; name the driver's own libcuda.so.1 (nvcuda.dll on Windows), or reinstall the driver", path.display())]
+    #[non_exhaustive]
+    Unusable {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// The library is the toolkit's link-time stub (code 34).
+    #[error(
+        "{} is the CUDA toolkit's stub, which exists only for linking; take its folder out of \
+         the library path, or set {DRIVER_VARIABLE} to the real driver",
+        path.display()
+    )]
+    #[non_exhaustive]
+    Stub {
+        /// The file.
+        path: PathBuf,
+    },
+}
+
+/// The driver as the system's loader maps it. It is never unloaded: its threads outlive any
+/// handle, and while it is loaded no private copy can take its soname.
+#[derive(Debug)]
+pub struct Library {
+    api: Api,
+    path: PathBuf,
+    origin: Origin,
+}
+
+struct Exports(ManuallyDrop<libloading::Library>);
+
+// SAFETY: the names are the CUDA driver's, and whoever opened the library vouched for it.
+unsafe impl Resolver for Exports {
+    fn symbol(&self, name: &CStr) -> Option<NonNull<c_void>> {
+        // SAFETY: the symbol is only read as an address.
+        NonNull::new(*unsafe { self.0.get::<*mut c_void>(name) }.ok()?)
+    }
+}
+
+impl Library {
+    /// Loads the library that `RELIGHT_DRIVER` names, or else the first that the search finds.
+    /// It does not call `cuInit`.
+    ///
+    /// # Errors
+    /// If there is none, naming every place tried; or if the one found is the stub.
+    pub fn find() -> Result<Library, LoadError> {
+        let mut tried = Vec::new();
+        let mut stub = None;
+        for (path, origin) in candidates(std::env::var_os(DRIVER_VARIABLE)) {
+            // SAFETY: the driver's installed files and the process's environment are trusted
+            // here as the system's loader trusts them.
+            match unsafe { Library::load(&path, origin) } {
+                Err(LoadError::Unusable { path, problem }) if origin != Origin::Environment => {
+                    tried.push((path, problem));
+                }
+                Err(error @ LoadError::Stub { .. }) => stub = stub.or(Some(error)),
+                outcome => return outcome,
+            }
+        }
+        Err(stub.unwrap_or(LoadError::NotFound { tried }))
+    }
+
+    /// Loads the library at `path`. It does not call `cuInit`.
+    ///
+    /// # Errors
+    /// If the file is missing, damaged, not a CUDA driver, or the stub.
+    ///
+    /// # Safety
+    /// Loading runs the library's code, and its `cu` functions must be the driver's.
+    pub unsafe fn open(path: &Path) -> Result<Library, LoadError> {
+        // SAFETY: passed on to the caller.
+        unsafe { Library::load(path, Origin::Explicit) }
+    }
+
+    /// Why this library was chosen.
+    pub fn origin(&self) -> Origin {
+        self.origin
+    }
+
+    unsafe fn load(path: &Path, origin: Origin) -> Result<Library, LoadError> {
+        let unusable = |problem: String| LoadError::Unusable { path: path.to_owned(), problem };
+        let mut name = path.to_owned();
+        if origin != Origin::Loader {
+            // Absolute, so that the loader takes it as a file and a later `chdir` changes nothing.
+            name = std::path::absolute(path).map_err(|e| unusable(format!("is no path: {e}")))?;
+            check_file(&name).map_err(unusable)?;
+        }
+        // SAFETY: passed on to the caller.
+        let library = unsafe { map(&name) }.map_err(|error| {
+            let detail = std::error::Error::source(&error).map(ToString::to_string);
+            unusable(format!("cannot be loaded: {}", detail.unwrap_or_else(|| error.to_string())))
+        })?;
+        let exports = Exports(ManuallyDrop::new(library));
+        let Some(init) = exports.symbol(c"cuInit") else {
+            return Err(unusable("is a library, but not a CUDA driver: it has no cuInit".into()));
+        };
+        let path = file_of(init).filter(|_| origin == Origin::Loader).unwrap_or(name);
+        let api = Api::new(Box::new(exports));
+        // SAFETY: the pointer is to a live integer, and the call needs no `cuInit`.
+        match unsafe { api.cuDriverGetVersion(&mut 0) } {
+            Err(e) if e.code == Some(Code::STUB_LIBRARY) => Err(LoadError::Stub { path }),
+            _ => Ok(Library { api, path, origin }),
+        }
+    }
+}
+
+impl Source for Library {
+    fn api(&self) -> &Api {
+        &self.api
+    }
+
+    fn path(&self) -> &Path {
+        &self.path
+    }
+
+    #[cfg(private_copies)]
+    fn private_copy(&self) -> Result<Box<dyn PrivateCopy>, CopyError> {
+        Ok(Box::new(crate::private::LoadedCopy::load(&self.path)?))
+    }
+
+    #[cfg(not(private_copies))]
+    fn private_copy(&self) -> Result<Box<dyn PrivateCopy>, CopyError> {
+        Err(CopyError::Unsupported("they need Linux with glibc, on x86-64 or AArch64".into()))
+    }
+}
+
+/// Refuses what the loader would misreport or crash on: a truncated library raises SIGBUS.
+fn check_file(path: &Path) -> Result<(), String> {
+    let metadata = std::fs::metadata(path).map_err(|error| match error.kind() {
+        std::io::ErrorKind::NotFound => "does not exist".to_owned(),
+        _ => format!("cannot be read: {error}"),
+    })?;
+    if metadata.is_dir() {
+        return Err("is a directory, not a library".into());
+    }
+    if !metadata.is_file() {
+        return Err("is not a regular file".into());
+    }
+    if metadata.len() == 0 {
+        return Err("is an empty file".into());
+    }
+    #[cfg(private_copies)]
+    crate::private::check_complete(path)?;
+    Ok(())
+}
+
+#[cfg(unix)]
+unsafe fn map(name: &Path) -> Result<libloading::Library, libloading::Error> {
+    use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+    // SAFETY: passed on to the caller.
+    unsafe { Library::open(Some(name), RTLD_NOW | RTLD_LOCAL) }.map(Into::into)
+}
+
+#[cfg(windows)]
+unsafe fn map(name: &Path) -> Result<libloading::Library, libloading::Error> {
+    use libloading::os::windows::{LOAD_LIBRARY_SEARCH_SYSTEM32, Library};
+    // SAFETY: passed on to the caller.
+    unsafe { Library::load_with_flags(name, LOAD_LIBRARY_SEARCH_SYSTEM32) }.map(Into::into)
+}
+
+/// The path that the loader used for the library holding `address`. Links are not followed, so
+/// after an upgrade it leads to the new file.
+#[cfg(target_os = "linux")]
+fn file_of(address: NonNull<c_void>) -> Option<PathBuf> {
+    use std::os::unix::ffi::OsStrExt;
+    // SAFETY: `dladdr` fills the record, whose name lives as long as the library.
+    let name = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(address.as_ptr(), &mut info) == 0 || info.dli_fname.is_null() {
+            return None;
+        }
+        CStr::from_ptr(info.dli_fname)
+    };
+    std::path::absolute(std::ffi::OsStr::from_bytes(name.to_bytes())).ok()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn file_of(_: NonNull<c_void>) -> Option<PathBuf> {
+    None
+}

@@ -1,0 +1,121 @@
+//! A copy's thread-specific keys.
+//!
+//! The C library would call a key's destructor whenever a thread exits, which could be while the
+//! copy is being unloaded. So the keys are made without destructors, and one key of ours runs
+//! them, as long as their copy is in service.
+
+use super::holdings::Holdings;
+use crate::{Retirement, lock};
+use libc::pthread_key_t;
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+pub(super) type Destructor = Option<unsafe extern "C" fn(*mut c_void)>;
+
+#[derive(Default)]
+struct Table {
+    keys: BTreeMap<pthread_key_t, Destructor>,
+    closed: bool,
+    /// Exiting threads that are inside a destructor.
+    exiting: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Keys(Mutex<Table>);
+
+/// The copies in which a thread has stored a value.
+type Visited = Vec<Weak<Holdings>>;
+
+impl Keys {
+    /// # Safety
+    /// As `pthread_key_create`.
+    pub unsafe fn create(&self, key: *mut pthread_key_t, destructor: Destructor) -> c_int {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            let result = libc::pthread_key_create(key, None);
+            if result == 0 {
+                lock(&self.0).keys.insert(*key, destructor);
+            }
+            result
+        }
+    }
+
+    pub fn delete(&self, key: pthread_key_t) -> c_int {
+        match lock(&self.0).keys.remove(&key) {
+            // SAFETY: the key is the copy's own.
+            Some(_) => unsafe { libc::pthread_key_delete(key) },
+            None => libc::EINVAL,
+        }
+    }
+
+    /// Lets no more destructors start, and returns whether none is running.
+    pub fn close(&self) -> bool {
+        let mut table = lock(&self.0);
+        table.closed = true;
+        table.exiting == 0
+    }
+
+    pub fn release(&self, report: &mut Retirement) {
+        for key in std::mem::take(&mut lock(&self.0).keys).into_keys() {
+            // SAFETY: the key is the copy's own.
+            unsafe { libc::pthread_key_delete(key) };
+            report.thread_keys += 1;
+        }
+    }
+
+    fn run_destructors(&self) {
+        let mut table = lock(&self.0);
+        if table.closed {
+            return;
+        }
+        table.exiting += 1;
+        let keys = table.keys.clone();
+        drop(table);
+        for (key, destructor) in keys {
+            // SAFETY: this is what the C library does at a thread's exit, and the copy stays
+            // loaded while `exiting` counts this thread.
+            unsafe {
+                let value = libc::pthread_getspecific(key);
+                if let Some(destructor) = destructor.filter(|_| !value.is_null()) {
+                    libc::pthread_setspecific(key, std::ptr::null());
+                    destructor(value);
+                }
+            }
+        }
+        lock(&self.0).exiting -= 1;
+    }
+}
+
+/// Arranges for the copy's destructors to run when this thread exits.
+pub(super) fn note_visit(holdings: &Holdings) {
+    static KEY: OnceLock<Option<pthread_key_t>> = OnceLock::new();
+    let Some(key) = *KEY.get_or_init(|| {
+        let mut key = 0;
+        // SAFETY: the destructor takes what is stored below.
+        (unsafe { libc::pthread_key_create(&mut key, Some(at_thread_exit)) } == 0).then_some(key)
+    }) else {
+        return;
+    };
+    // SAFETY: the key's value is null, or a box that only this thread uses.
+    let visited = unsafe {
+        let mut visited = libc::pthread_getspecific(key).cast::<Visited>();
+        if visited.is_null() {
+            visited = Box::into_raw(Box::default());
+            libc::pthread_setspecific(key, visited.cast());
+        }
+        &mut *visited
+    };
+    if !visited.iter().any(|known| std::ptr::eq(known.as_ptr(), holdings)) {
+        visited.retain(|known| known.upgrade().is_some_and(|copy| !copy.is_cut()));
+        visited.push(Arc::downgrade(&holdings.share()));
+    }
+}
+
+unsafe extern "C" fn at_thread_exit(visited: *mut c_void) {
+    // SAFETY: `note_visit` stored this box, and the C library has cleared the key.
+    let visited = unsafe { Box::from_raw(visited.cast::<Visited>()) };
+    for holdings in visited.iter().filter_map(Weak::upgrade).filter(|copy| !copy.is_cut()) {
+        holdings.keys.run_destructors();
+    }
+}
