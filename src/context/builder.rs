@@ -1,0 +1,167 @@
+//! Choosing what kind of context to make.
+
+use super::Context;
+use super::beacon::OnFault;
+use super::generation::Raw;
+use crate::device::Choice;
+use crate::report::Journal;
+use crate::{Device, Driver, Error, Fault, GpuStatus, Result};
+use relight_sys::types::{CUcontext, CUctx_st};
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Which copy of the driver a context lives in. For worker processes, see `Workers`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Isolation {
+    /// The process's own copy, which cuBLAS, the runtime API and PyTorch use too. On current
+    /// drivers a kernel fault finishes it for the life of the process.
+    Shared,
+    /// A copy for this context alone, which is replaced after a fault and can be cut off to stop
+    /// any kernel. It needs Linux with glibc, and goes beyond what NVIDIA documents.
+    Private,
+}
+
+impl fmt::Display for Isolation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(if *self == Isolation::Shared { "shared" } else { "private" })
+    }
+}
+
+/// A source of facts about a GPU from outside the driver API, which verdicts then weigh.
+/// The `nvml` feature provides one.
+pub trait Monitor: Send + Sync {
+    /// The state of `device`, if it can be read.
+    fn status(&self, device: &Device) -> Option<GpuStatus>;
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Ownership {
+    Owned,
+    Primary,
+    Borrowed(Raw<CUctx_st>),
+}
+
+/// All that is needed to make a context again.
+#[derive(Clone)]
+pub(crate) struct Recipe {
+    pub driver: Driver,
+    pub isolation: Isolation,
+    pub device: Choice,
+    pub ownership: Ownership,
+    pub kill_under_mps: bool,
+    pub sync_launches: bool,
+    pub patience: Duration,
+    pub monitor: Option<Arc<dyn Monitor>>,
+    pub on_fault: Option<OnFault>,
+}
+
+/// The options of a [`Context`]. The default is a private context on the first GPU.
+#[derive(Clone)]
+#[must_use]
+pub struct ContextBuilder(pub(crate) Recipe);
+
+impl ContextBuilder {
+    pub(super) fn new(driver: &Driver) -> ContextBuilder {
+        ContextBuilder(Recipe {
+            driver: driver.clone(),
+            isolation: Isolation::Private,
+            device: Choice::Ordinal(0),
+            ownership: Ownership::Owned,
+            kill_under_mps: false,
+            sync_launches: false,
+            patience: Duration::from_secs(5),
+            monitor: None,
+            on_fault: None,
+        })
+    }
+
+    /// Chooses the copy of the driver.
+    pub fn isolation(self, isolation: Isolation) -> Self {
+        ContextBuilder(Recipe { isolation, ..self.0 })
+    }
+
+    /// Chooses the GPU by its position.
+    pub fn device(self, ordinal: u32) -> Self {
+        ContextBuilder(Recipe { device: Choice::Ordinal(ordinal), ..self.0 })
+    }
+
+    /// Chooses the GPU by its UUID, with or without the `GPU-` prefix.
+    pub fn device_uuid(self, uuid: impl Into<String>) -> Self {
+        ContextBuilder(Recipe { device: Choice::Uuid(uuid.into()), ..self.0 })
+    }
+
+    /// Uses the device's primary context on the shared copy, as the runtime API does.
+    #[doc(alias = "cuDevicePrimaryCtxRetain")]
+    pub fn primary(self) -> Self {
+        ContextBuilder(Recipe { ownership: Ownership::Primary, ..self.0 }).isolation(Isolation::Shared)
+    }
+
+    /// Adopts a host's context, for tracking, probes and verdicts. relight frees only what it
+    /// made there, and never destroys it.
+    ///
+    /// # Safety
+    /// `context` must belong to this driver's shared copy, and must not be destroyed before the
+    /// [`Context`] has been torn down. A primary context may be reset, between relight's calls.
+    pub unsafe fn borrowed(self, context: CUcontext) -> Self {
+        let ownership = Ownership::Borrowed(Raw(context));
+        ContextBuilder(Recipe { ownership, ..self.0 }).isolation(Isolation::Shared)
+    }
+
+    /// Allows kills under MPS, where they can end other clients' work too.
+    pub fn kill_under_mps(self, kill_under_mps: bool) -> Self {
+        ContextBuilder(Recipe { kill_under_mps, ..self.0 })
+    }
+
+    /// Waits after every launch, so that a fault's only suspect is the guilty kernel.
+    pub fn sync_launches(self, sync_launches: bool) -> Self {
+        ContextBuilder(Recipe { sync_launches, ..self.0 })
+    }
+
+    /// How long recovery keeps trying a device that is unavailable. The default is 5 s.
+    pub fn patience(self, patience: Duration) -> Self {
+        ContextBuilder(Recipe { patience, ..self.0 })
+    }
+
+    /// Lets verdicts weigh what `monitor` knows.
+    pub fn monitor(self, monitor: impl Monitor + 'static) -> Self {
+        ContextBuilder(Recipe { monitor: Some(Arc::new(monitor)), ..self.0 })
+    }
+
+    /// Calls `callback` once for each fault, on the thread that noticed it. It should be quick,
+    /// and leave recovery to another thread.
+    pub fn on_fault(self, callback: impl Fn(&Fault) + Send + Sync + 'static) -> Self {
+        ContextBuilder(Recipe { on_fault: Some(Arc::new(callback)), ..self.0 })
+    }
+
+    /// Makes the context, and proves it with the canary.
+    ///
+    /// # Errors
+    /// If the driver cannot start, there is no such GPU, or no private copy can be made here;
+    /// [`Driver::diagnose`] turns the error into a verdict. Nothing is left behind.
+    #[doc(alias = "cuCtxCreate")]
+    pub fn build(&self) -> Result<Context> {
+        self.check()?;
+        Ok(Context::of(self.0.make(&Journal::default())?))
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        match self.0.ownership {
+            Ownership::Borrowed(raw) if raw.0.is_null() => {
+                Error::invalid("the borrowed context is null; pass the host's own")
+            }
+            Ownership::Borrowed(_) if self.0.isolation != Isolation::Shared => {
+                Error::invalid("a borrowed context lives in the shared copy; use shared isolation")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for ContextBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Recipe { driver, isolation, device, .. } = &self.0;
+        f.debug_tuple("ContextBuilder").field(driver).field(isolation).field(device).finish()
+    }
+}

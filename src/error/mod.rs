@@ -1,0 +1,174 @@
+//! What can go wrong, as the caller sees it.
+
+mod advice;
+
+use crate::report::{Fault, Recovery};
+use relight_sys::{CallError, Code, CopyError, LoadError};
+use std::fmt;
+use std::sync::Arc;
+
+/// The result of a relight call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Each message names the cause and the next step.
+///
+/// Any call that reaches the driver can return [`Error::Driver`], [`Error::Missing`],
+/// [`Error::Lost`], [`Error::Stale`] or [`Error::Forked`], and any that waits can return
+/// [`Error::Timeout`] or [`Error::Cancelled`]. The docs call these *the usual errors*.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// No driver could be loaded.
+    #[error(transparent)]
+    Load(#[from] LoadError),
+    /// No private copy of the driver could be made.
+    #[error(transparent)]
+    Copy(#[from] CopyError),
+    /// The driver refused a call. If there is a context, a second query showed that it still works.
+    #[error("{call} returned {code}; {}", advice::for_code(*code))]
+    #[non_exhaustive]
+    Driver {
+        /// The driver function.
+        call: &'static str,
+        /// What it returned.
+        code: Code,
+    },
+    /// The driver lacks a function. Everything that does not need it works.
+    #[error("this driver has no {call}; upgrade it, or do without this feature")]
+    #[non_exhaustive]
+    Missing {
+        /// The driver function.
+        call: &'static str,
+    },
+    /// The error is sticky: the context is unusable until it is recovered.
+    #[error("{0}; the context is lost, so recover it and rebuild what it held")]
+    Lost(Arc<Fault>),
+    /// The handle's context has been torn down. The driver was not called.
+    #[error(
+        "this belongs to a context that was torn down{}; make it again in a live context",
+        fault.as_ref().map(|fault| format!(" after {fault}")).unwrap_or_default()
+    )]
+    #[non_exhaustive]
+    Stale {
+        /// What ended that context, unless it was healthy.
+        fault: Option<Arc<Fault>>,
+    },
+    /// This process is a fork of one that had started the driver. The driver was not called.
+    #[error("CUDA cannot be used in a child forked after it started; start the child with exec")]
+    Forked,
+    /// A deadline passed.
+    #[error("the deadline passed, and {work}")]
+    #[non_exhaustive]
+    Timeout {
+        /// What became of the work that was waited for.
+        work: Overdue,
+        /// The root cause that every other waiter gets, if the context was lost.
+        fault: Option<Arc<Fault>>,
+    },
+    /// A [`Cancel`](crate::Cancel) handle ended the wait.
+    #[error("the wait was cancelled; the work goes on, so wait again or close the context")]
+    Cancelled,
+    /// An argument was refused before the driver saw it.
+    #[error("{0}")]
+    Invalid(String),
+    /// The driver could not load a module.
+    #[error("the module did not load: {code}; {}\n{log}", advice::for_code(*code))]
+    #[non_exhaustive]
+    Module {
+        /// What the driver returned.
+        code: Code,
+        /// The compiler's error log.
+        log: String,
+    },
+    /// The operating system refused something.
+    #[error("could not {action}: {source}; {}", advice::for_io(source))]
+    #[non_exhaustive]
+    System {
+        /// What was being done.
+        action: String,
+        /// The system's error.
+        source: Arc<std::io::Error>,
+    },
+    /// No working context could be made. The report's verdict says what to do.
+    #[error("{}", .0.verdict)]
+    Unrecovered(Box<Recovery>),
+}
+
+/// What became of work that missed its deadline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
+#[non_exhaustive]
+pub enum Overdue {
+    /// Nothing is running any more, and the context survives. Results may be partial.
+    Stopped,
+    /// It was ended by force, and the context is lost.
+    Killed,
+    /// It was not stopped.
+    StillRunning,
+}
+
+impl fmt::Display for Overdue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Overdue::Stopped => "the work stopped early; the context is still usable",
+            Overdue::Killed => "the kernel was killed; recover the context to go on",
+            Overdue::StillRunning => {
+                "the work is still running; wait again, or use an isolation that can stop it"
+            }
+        })
+    }
+}
+
+impl Error {
+    /// The first fault of the context, if this error comes from its loss.
+    pub fn fault(&self) -> Option<&Arc<Fault>> {
+        match self {
+            Error::Lost(fault) => Some(fault),
+            Error::Stale { fault } | Error::Timeout { fault, .. } => fault.as_ref(),
+            Error::Unrecovered(report) => report.fault.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// Whether the context was lost, as a probe showed, and must be recovered.
+    pub fn is_sticky(&self) -> bool {
+        self.fault().is_some()
+    }
+
+    /// The driver's code behind this error, if there is one.
+    pub fn code(&self) -> Option<Code> {
+        match self {
+            Error::Driver { code, .. } | Error::Module { code, .. } => Some(*code),
+            Error::Load(LoadError::Stub { .. }) => Some(Code::STUB_LIBRARY),
+            Error::Unrecovered(report) => report.verdict.code,
+            _ => self.fault()?.code,
+        }
+    }
+
+    pub(crate) fn invalid<T>(message: impl Into<String>) -> Result<T> {
+        Err(Error::Invalid(message.into()))
+    }
+
+    pub(crate) fn system(action: impl Into<String>) -> impl FnOnce(std::io::Error) -> Error {
+        |source| Error::System { action: action.into(), source: Arc::new(source) }
+    }
+
+    pub(crate) fn overdue(work: Overdue) -> Error {
+        Error::Timeout { work, fault: None }
+    }
+
+    /// For a call made outside any context, where there is nothing to probe.
+    pub(crate) fn unjudged(error: CallError) -> Error {
+        match error.code {
+            Some(code) => Error::Driver { call: error.call, code },
+            None => Error::Missing { call: error.call },
+        }
+    }
+}
+
+/// The text of a caught panic.
+pub(crate) fn panic_message(payload: &(dyn std::any::Any + Send)) -> String {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message").to_owned()
+}

@@ -1,0 +1,87 @@
+//! A thin, safe layer over the CUDA driver API that keeps a program alive when its GPU context
+//! dies.
+//!
+//! A kernel fault poisons the loaded copy of the driver, not just its context, so destroying and
+//! creating the context does not help. A [private](Isolation::Private) context has a copy of the
+//! driver to itself, which [`Context::recover`] replaces, in the same process.
+//!
+//! ```
+//! use relight::{Context, Driver, Isolation, kernels};
+//!
+//! # let driver = Driver::simulated(&Default::default());
+//! # #[cfg(any())]
+//! let driver = Driver::load()?;
+//! let context = Context::new(&driver, Isolation::Private)?;
+//! let stream = context.create_stream()?;
+//! let put = context.load_module(kernels::WORK)?.function("work_put")?;
+//!
+//! // SAFETY: the kernel stores to address 8, which faults and touches no host memory.
+//! unsafe { stream.launch(&put).arg(8u64).arg(1u64).run() }?;
+//! assert!(stream.synchronize().unwrap_err().is_sticky());
+//!
+//! context.recover()?;
+//! let stream = context.create_stream()?;
+//! assert_eq!(stream.to_vec(&stream.upload(&[1, 2, 3])?)?, [1, 2, 3]);
+//! # Ok::<(), relight::Error>(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | have recovery, retries and standbys done for you | [`Supervisor`] |
+//! | stop a kernel and keep its results | [`Deadline`], `DurableHost`, `DurableBuffer` |
+//! | know whether an error is sticky, and what to do | [`Error::is_sticky`], [`Context::probe`] |
+//! | survive faults in cuBLAS or the runtime API | `process::Workers` |
+//! | live inside another runtime | [`ContextBuilder::borrowed`], [`Context::with_raw`] |
+//! | notice a driver that went away or came back | [`Watch`] |
+//! | test recovery code without a GPU | `sim::Sim` |
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `sim` | the simulated driver |
+//! | `serde` | serialisable reports, and incident bundles |
+//! | `process` | worker processes and the probe in a child, on Linux |
+//! | `nvml` | Xid events, ECC state and the recovery action in verdicts |
+//! | `cuda-driver-sys` | handle conversions for programs built on that crate |
+//! | `cli` (default) | the `relight` program, and the first four above |
+
+#[cfg(feature = "cuda-driver-sys")]
+pub mod compat;
+mod context;
+mod deadline;
+mod device;
+mod driver;
+mod error;
+mod fork;
+pub mod kernels;
+mod recovery;
+mod release;
+mod report;
+mod resource;
+mod task;
+
+pub use bytemuck::Pod;
+pub use context::{Context, ContextBuilder, Isolation, Monitor};
+pub use deadline::{Cancel, Deadline, OnTimeout};
+pub use device::{ComputeMode, Device};
+pub use driver::{Driver, Version};
+pub use error::{Error, Overdue, Result};
+#[cfg(feature = "nvml")]
+pub use recovery::Nvml;
+pub use recovery::{Change, Host, KernelModule, Watch};
+#[cfg(feature = "sim")]
+pub use relight_sim as sim;
+pub use relight_sys::{Class, Code, CopyError, LoadError, Origin, Retirement};
+pub use report::{Action, Cause, Fault, GpuStatus, Inventory, Recovery, Step, Suspect};
+pub use report::{Teardown, Verdict};
+#[cfg(target_os = "linux")]
+pub use resource::{Access, Commits, DurableBuffer, DurableHost};
+pub use resource::{Argument, DeviceBuffer, DeviceSlice, Dim, Event, Function, Graph};
+pub use resource::{HostBuffer, Launch, Module, Pool, StopFlag, Stream, Tracked};
+
+/// The driver's function table, types and constants, for [`Context::with_raw`].
+pub mod sys {
+    pub use relight_sys::types::*;
+    pub use relight_sys::{Api, CallError};
+}

@@ -1,0 +1,10 @@
+//! Plain data that describes faults, verdicts, teardowns and recoveries.
+
+mod fault;
+mod steps;
+mod verdict;
+
+pub use fault::{Cause, Fault, Suspect};
+pub(crate) use steps::Journal;
+pub use steps::{Inventory, Recovery, Step, Teardown};
+pub use verdict::{Action, GpuStatus, Verdict};

@@ -1,0 +1,153 @@
+//! A launch's arguments, stored inline so that launching allocates nothing.
+
+use super::host::Uses;
+use crate::context::{Handle, Kind, Queue};
+use crate::{DeviceBuffer, DeviceSlice, Error, HostBuffer, Result, StopFlag};
+use bytemuck::Pod;
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+const MOST_ARGUMENTS: usize = 128;
+const MOST_BYTES: usize = 4096;
+const MOST_HOST_BUFFERS: usize = 16;
+
+/// What [`Launch::arg`](crate::Launch::arg) takes: a number, a device buffer or slice, a host
+/// buffer, or a stop flag. Memory is passed as its device address.
+pub trait Argument<'a>: Sealed<'a> {}
+
+impl<'a, T: Sealed<'a>> Argument<'a> for T {}
+
+pub trait Sealed<'a> {
+    fn push_to(self, arguments: &mut Arguments<'a>) -> Result<()>;
+}
+
+pub struct Arguments<'a> {
+    pub(super) queue: &'a Arc<Queue>,
+    count: usize,
+    words_used: usize,
+    hosts_used: usize,
+    sizes: [MaybeUninit<u16>; MOST_ARGUMENTS],
+    hosts: [MaybeUninit<&'a Uses>; MOST_HOST_BUFFERS],
+    /// Each argument starts a new word.
+    words: [MaybeUninit<u64>; MOST_BYTES / 8 + MOST_ARGUMENTS],
+}
+
+impl<'a> Arguments<'a> {
+    #[inline(always)]
+    pub(super) fn new(queue: &'a Arc<Queue>) -> Self {
+        Arguments {
+            queue,
+            count: 0,
+            words_used: 0,
+            hosts_used: 0,
+            sizes: [MaybeUninit::uninit(); _],
+            hosts: [MaybeUninit::uninit(); _],
+            words: [MaybeUninit::uninit(); _],
+        }
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, bytes: &[u8]) -> Result<()> {
+        let end = self.words_used + bytes.len().div_ceil(8);
+        if self.count == MOST_ARGUMENTS || bytes.len() > MOST_BYTES || end > self.words.len() {
+            return too_many();
+        }
+        let room = self.words[self.words_used..end].as_mut_ptr();
+        // SAFETY: the room holds at least this many bytes.
+        unsafe { room.cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        self.sizes[self.count].write(bytes.len() as u16);
+        (self.count, self.words_used) = (self.count + 1, end);
+        Ok(())
+    }
+
+    #[inline]
+    fn push_address(&mut self, handle: &Handle, address: u64) -> Result<()> {
+        handle.belongs_to(self.queue.generation(), "buffer")?;
+        self.push(&address.to_ne_bytes())
+    }
+
+    #[inline]
+    pub(super) fn sizes(&self) -> impl ExactSizeIterator<Item = usize> + Clone {
+        // SAFETY: `push` wrote this many.
+        self.sizes[..self.count].iter().map(|size| unsafe { size.assume_init() }.into())
+    }
+
+    /// Lends the list of pointers that the driver takes.
+    #[inline]
+    pub(super) fn with_pointers<T>(&self, launch: impl FnOnce(*mut *mut c_void) -> T) -> T {
+        let mut pointers = [MaybeUninit::<*const c_void>::uninit(); MOST_ARGUMENTS];
+        let mut at = 0;
+        for (pointer, size) in pointers.iter_mut().zip(self.sizes()) {
+            pointer.write(self.words[at..].as_ptr().cast());
+            at += size.div_ceil(8);
+        }
+        launch(pointers.as_mut_ptr().cast())
+    }
+
+    /// Tells the host buffers among the arguments that the device may be using them.
+    #[inline]
+    pub(super) fn note_uses(&self) {
+        for uses in &self.hosts[..self.hosts_used] {
+            // SAFETY: this many were written.
+            unsafe { uses.assume_init() }.note(self.queue);
+        }
+    }
+}
+
+#[cold]
+fn too_many() -> Result<()> {
+    Error::invalid(format!(
+        "a launch takes at most {MOST_ARGUMENTS} arguments, {MOST_BYTES} bytes and \
+         {MOST_HOST_BUFFERS} host buffers; pass the rest in a buffer"
+    ))
+}
+
+macro_rules! numbers {
+    ($($number:ty)*) => {$(
+        impl<'a> Sealed<'a> for $number {
+            #[inline]
+            fn push_to(self, arguments: &mut Arguments<'a>) -> Result<()> {
+                arguments.push(&self.to_ne_bytes())
+            }
+        }
+    )*};
+}
+
+numbers!(u8 u16 u32 u64 usize i8 i16 i32 i64 isize f32 f64);
+
+impl<'a, T> Sealed<'a> for &'a DeviceBuffer<T> {
+    #[inline]
+    fn push_to(self, arguments: &mut Arguments<'a>) -> Result<()> {
+        arguments.push_address(&self.handle, self.address)
+    }
+}
+
+impl<'a, T> Sealed<'a> for DeviceSlice<'a, T> {
+    #[inline]
+    fn push_to(self, arguments: &mut Arguments<'a>) -> Result<()> {
+        arguments.push_address(self.handle, self.address)
+    }
+}
+
+impl<'a, T: Pod> Sealed<'a> for &'a mut HostBuffer<T> {
+    fn push_to(self, arguments: &mut Arguments<'a>) -> Result<()> {
+        if arguments.queue.kind == Kind::Capturing {
+            return Error::invalid("a graph cannot record the use of a host buffer; use DurableHost");
+        }
+        let Some(slot) = arguments.hosts.get_mut(arguments.hosts_used) else { return too_many() };
+        slot.write(&self.uses);
+        arguments.hosts_used += 1;
+        arguments.push_address(&self.pinned.handle, self.pinned.address)
+    }
+}
+
+impl<'a> Sealed<'a> for &'a StopFlag {
+    fn push_to(self, arguments: &mut Arguments<'a>) -> Result<()> {
+        arguments.push_address(&self.queue.handle, self.address)?;
+        if !Arc::ptr_eq(&self.queue, arguments.queue) && arguments.queue.kind != Kind::Capturing {
+            return Error::invalid("the stop flag is another stream's; ask this stream for its own");
+        }
+        Ok(())
+    }
+}

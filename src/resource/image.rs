@@ -1,0 +1,122 @@
+//! Checks on a module's image. The driver takes no length, so it reads wherever headers point.
+
+use crate::{Error, Result};
+use object::elf::{FileHeader64, SHT_NOBITS};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
+use object::LittleEndian;
+
+const ELF: &[u8] = b"\x7fELF";
+const FATBIN: &[u8] = &0xBA55_ED50_u32.to_le_bytes();
+const EM_CUDA: u16 = 190;
+
+/// Sections that describe memory on the device, and have no bytes in the file: global, local,
+/// shared and reserved shared.
+const WITHOUT_BYTES: [u32; 5] = [SHT_NOBITS, 0x7000_0007, 0x7000_0009, 0x7000_000A, 0x7000_0015];
+
+/// An image as the driver wants it: aligned, and followed by a NUL.
+pub(super) struct Image(Vec<u64>);
+
+impl Image {
+    pub fn ptx(bytes: &[u8]) -> Result<Image> {
+        if is_binary(bytes) {
+            return Error::invalid("this is a cubin or a fatbin, not PTX; use load_binary");
+        }
+        let text = decode(bytes).replace("\r\n", "\n");
+        let text = text.trim_start_matches('\u{feff}').trim_end_matches('\0');
+        if text.trim().is_empty() {
+            return Error::invalid("the image is empty; check the file that it came from");
+        }
+        if let Some(at) = text.find('\0') {
+            return Error::invalid(format!(
+                "the image has a NUL at byte {at}, where the driver would stop reading; remove it"
+            ));
+        }
+        // The driver goes by the first bytes, so these must not look like any binary format.
+        if !text.trim_start().starts_with(['.', '/', '#']) || !text.contains(".version") {
+            return Error::invalid("the image is not PTX, which begins with .version; compile it first");
+        }
+        // The assembler refuses anything but ASCII, even in a comment.
+        Ok(Image::of(text.replace(|c: char| !c.is_ascii(), "?").as_bytes()))
+    }
+
+    pub fn any(bytes: &[u8]) -> Result<Image> {
+        if !is_binary(bytes) {
+            return Image::ptx(bytes);
+        }
+        let (kind, checked) =
+            if bytes.starts_with(ELF) { ("cubin", cubin(bytes)) } else { ("fatbin", fatbin(bytes)) };
+        match checked {
+            Ok(()) => Ok(Image::of(bytes)),
+            Err(problem) => Error::invalid(format!("the {kind} {problem}; build or copy it again")),
+        }
+    }
+
+    fn of(bytes: &[u8]) -> Image {
+        let mut words = vec![0; bytes.len() / 8 + 1];
+        bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
+        Image(words)
+    }
+
+    pub fn as_ptr(&self) -> *const std::ffi::c_void {
+        self.0.as_ptr().cast()
+    }
+}
+
+fn is_binary(bytes: &[u8]) -> bool {
+    bytes.starts_with(ELF) || bytes.starts_with(FATBIN)
+}
+
+/// UTF-8, or the UTF-16 that redirection in PowerShell writes.
+fn decode(bytes: &[u8]) -> String {
+    let wide = |read: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(read).collect::<Vec<_>>())
+    };
+    match bytes {
+        [0xFF, 0xFE, ..] => wide(u16::from_le_bytes),
+        [0xFE, 0xFF, ..] => wide(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    }
+}
+
+const TRUNCATED: &str = "is truncated or damaged: its headers point past its end";
+
+fn cubin(bytes: &[u8]) -> Result<(), &'static str> {
+    let order = LittleEndian;
+    let header = FileHeader64::<LittleEndian>::parse(bytes).map_err(|_| TRUNCATED)?;
+    if header.e_machine(order) != EM_CUDA {
+        return Err("is for another architecture: a processor, not a GPU");
+    }
+    let sections = header.sections(order, bytes).map_err(|_| TRUNCATED)?;
+    for section in sections.iter() {
+        let has_bytes = !WITHOUT_BYTES.contains(&section.sh_type(order));
+        if has_bytes && section.data(order, bytes).is_err()
+            || sections.section_name(order, section).is_err()
+        {
+            return Err(TRUNCATED);
+        }
+    }
+    let segments = header.program_headers(order, bytes).map_err(|_| TRUNCATED)?;
+    if sections.is_empty() || segments.iter().any(|segment| segment.data(order, bytes).is_err()) {
+        return Err(TRUNCATED);
+    }
+    Ok(())
+}
+
+/// A fatbin and each of its entries begin with 16 bytes that hold the sizes of the header and
+/// of the body.
+fn fatbin(bytes: &[u8]) -> Result<(), &'static str> {
+    fn split(bytes: &[u8], header_size_at: std::ops::Range<usize>) -> Option<(&[u8], &[u8])> {
+        let number = |field: &[u8]| field.iter().rfold(0, |sum, &byte| sum << 8 | u64::from(byte));
+        let fixed = bytes.get(..16)?;
+        let header = usize::try_from(number(&fixed[header_size_at])).ok().filter(|&size| size >= 16)?;
+        bytes.get(header..)?.split_at_checked(number(&fixed[8..]).try_into().ok()?)
+    }
+    let (mut entries, _) = split(bytes, 6..8).ok_or(TRUNCATED)?;
+    if entries.is_empty() {
+        return Err("holds no code");
+    }
+    while !entries.is_empty() {
+        (_, entries) = split(entries, 4..8).ok_or(TRUNCATED)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,234 @@
+//! Launching kernels.
+
+use super::argument::Arguments;
+use super::debug_as;
+use crate::context::Kind;
+use crate::{Argument, Error, Function, Result, Stream};
+use bytemuck::Pod;
+use relight_sys::types::*;
+use relight_sys::{Api, CallError};
+use std::ptr::null_mut;
+
+/// The extent of a grid, a block or a cluster: a number, a pair or a triple.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dim([u32; 3]);
+
+impl From<u32> for Dim {
+    fn from(x: u32) -> Dim {
+        Dim([x, 1, 1])
+    }
+}
+
+impl From<(u32, u32)> for Dim {
+    fn from((x, y): (u32, u32)) -> Dim {
+        Dim([x, y, 1])
+    }
+}
+
+impl From<(u32, u32, u32)> for Dim {
+    fn from(all: (u32, u32, u32)) -> Dim {
+        Dim(all.into())
+    }
+}
+
+impl From<[u32; 3]> for Dim {
+    fn from(all: [u32; 3]) -> Dim {
+        Dim(all)
+    }
+}
+
+/// A launch that is being put together. It has one thread unless told otherwise, and a mistake
+/// in any part is reported by [`Launch::run`].
+#[must_use = "nothing is launched until `run`"]
+pub struct Launch<'a> {
+    function: &'a Function,
+    grid: [u32; 3],
+    block: [u32; 3],
+    cluster: Option<[u32; 3]>,
+    shared_bytes: u32,
+    is_cooperative: bool,
+    mistake: Option<Error>,
+    arguments: Arguments<'a>,
+}
+
+debug_as!(Launch<'a>, function, grid, block);
+
+impl Stream {
+    /// Begins a launch of `function` on this stream.
+    #[inline(always)]
+    pub fn launch<'a>(&'a self, function: &'a Function) -> Launch<'a> {
+        Launch {
+            function,
+            grid: [1; 3],
+            block: [1; 3],
+            cluster: None,
+            shared_bytes: 0,
+            is_cooperative: false,
+            mistake: None,
+            arguments: Arguments::new(&self.queue),
+        }
+    }
+}
+
+impl<'a> Launch<'a> {
+    /// How many blocks to run.
+    #[inline]
+    pub fn grid(&mut self, blocks: impl Into<Dim>) -> &mut Self {
+        self.grid = blocks.into().0;
+        self
+    }
+
+    /// How many threads each block has.
+    #[inline]
+    pub fn block(&mut self, threads: impl Into<Dim>) -> &mut Self {
+        self.block = threads.into().0;
+        self
+    }
+
+    /// Groups the blocks in clusters, from compute capability 9.0 and CUDA 11.8.
+    pub fn cluster(&mut self, blocks: impl Into<Dim>) -> &mut Self {
+        self.cluster = Some(blocks.into().0);
+        self
+    }
+
+    /// Dynamic shared memory for each block. See [`Function::allow_shared_bytes`] for more than
+    /// 48 KiB.
+    pub fn shared_bytes(&mut self, bytes: u32) -> &mut Self {
+        self.shared_bytes = bytes;
+        self
+    }
+
+    /// Runs all blocks at once, so that they can wait for each other.
+    #[doc(alias = "cuLaunchCooperativeKernel")]
+    pub fn cooperative(&mut self) -> &mut Self {
+        self.is_cooperative = true;
+        self
+    }
+
+    /// Adds the next argument. A launch takes up to 128, of 4,096 bytes in all.
+    #[inline]
+    pub fn arg(&mut self, argument: impl Argument<'a>) -> &mut Self {
+        let pushed = argument.push_to(&mut self.arguments);
+        self.keep(pushed)
+    }
+
+    /// Adds a structure or an array, by value.
+    #[inline]
+    pub fn arg_value<T: Pod>(&mut self, value: &T) -> &mut Self {
+        self.arg_bytes(bytemuck::bytes_of(value))
+    }
+
+    /// Adds an argument that is known only as its bytes.
+    #[inline]
+    pub fn arg_bytes(&mut self, bytes: &[u8]) -> &mut Self {
+        let pushed = self.arguments.push(bytes);
+        self.keep(pushed)
+    }
+
+    #[inline]
+    fn keep(&mut self, result: Result<()>) -> &mut Self {
+        if let Err(error) = result {
+            self.mistake.get_or_insert(error);
+        }
+        self
+    }
+
+    /// Queues the kernel. It allocates nothing, and can be called again.
+    ///
+    /// If the stream has hundreds of launches outstanding, it first waits for some of them, until
+    /// the current [`Deadline`](crate::Deadline). Once that has passed, nothing more is launched.
+    ///
+    /// # Errors
+    /// If the shape is impossible, a handle is another context's, the arguments do not match the
+    /// kernel's parameters in number and size (from CUDA 12.4), or [as usual](Error).
+    ///
+    /// # Safety
+    /// The arguments must be what the kernel expects, and the kernel must touch host memory only
+    /// through them. A stray access to device memory is what relight recovers from; a stray write
+    /// that lands in a [`HostBuffer`](crate::HostBuffer) which is lent out is a data race.
+    #[doc(alias = "cuLaunchKernel", alias = "cuLaunchKernelEx")]
+    #[inline]
+    #[track_caller]
+    pub unsafe fn run(&mut self) -> Result<()> {
+        let queue = self.arguments.queue;
+        self.check()?;
+        queue.admit()?;
+        // SAFETY: passed on to the caller.
+        let queued = queue.submit(self.function.index, |api, stream| unsafe { self.call(api, stream) });
+        if !crate::fork::is_child() {
+            self.arguments.note_uses();
+        }
+        queued?;
+        if queue.generation().recipe.sync_launches && queue.kind != Kind::Capturing {
+            queue.wait()?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn check(&self) -> Result<()> {
+        let generation = self.arguments.queue.generation();
+        self.function.handle.belongs_to(generation, "kernel")?;
+        if let Some(mistake) = &self.mistake {
+            return Err(mistake.clone());
+        }
+        let device = &generation.device;
+        let fits = |extent: [u32; 3], most: [u32; 3]| (0..3).all(|i| (1..=most[i]).contains(&extent[i]));
+        let threads = self.block.iter().fold(1, |all: u32, &each| all.saturating_mul(each));
+        let divides = |cluster: [u32; 3]| (0..3).all(|i| self.grid[i].is_multiple_of(cluster[i]));
+        let (grid, block, most) = (&self.grid, &self.block, &self.function.max_threads);
+        if !fits(self.grid, device.max_grid) {
+            self.refuse(format_args!("a grid of {grid:?}; use from 1 to {:?}", device.max_grid))
+        } else if !fits(self.block, device.max_block) {
+            self.refuse(format_args!("a block of {block:?}; use from 1 to {:?}", device.max_block))
+        } else if threads > *most {
+            self.refuse(format_args!("a block of {block:?}; use at most {most} threads in all"))
+        } else if let Some(cluster) = self.cluster.filter(|&cluster| !divides(cluster)) {
+            self.refuse(format_args!("clusters of {cluster:?}; they must divide the grid {grid:?}"))
+        } else {
+            match self.function.parameter_sizes() {
+                Some(wanted) if !self.arguments.sizes().eq(wanted.iter().copied()) => {
+                    let given: Vec<usize> = self.arguments.sizes().collect();
+                    self.refuse(format_args!("arguments of {given:?} bytes; it takes {wanted:?}"))
+                }
+                _ => Ok(()),
+            }
+        }
+    }
+
+    #[cold]
+    fn refuse(&self, what: std::fmt::Arguments<'_>) -> Result<()> {
+        Error::invalid(format!("{} cannot be launched with {what}", self.function.name))
+    }
+
+    #[inline]
+    unsafe fn call(&self, api: &Api, stream: CUstream) -> Result<(), CallError> {
+        let (function, shared) = (self.function.raw.0, self.shared_bytes);
+        let ([gx, gy, gz], [bx, by, bz]) = (self.grid, self.block);
+        // SAFETY: the handles are alive inside the gate, and the caller vouches for the kernel.
+        self.arguments.with_pointers(|list| unsafe {
+            match self.cluster {
+                None if self.is_cooperative => api
+                    .cuLaunchCooperativeKernel(function, gx, gy, gz, bx, by, bz, shared, stream, list),
+                None => api
+                    .cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, list, null_mut()),
+                Some(cluster) => {
+                    let mut attributes = [CUlaunchAttribute::default(); 2];
+                    attributes[0].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+                    attributes[0].value.0[..3].copy_from_slice(&cluster);
+                    attributes[1].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+                    attributes[1].value.0[0] = self.is_cooperative.into();
+                    let config = CUlaunchConfig {
+                        gridDim: self.grid,
+                        blockDim: self.block,
+                        sharedMemBytes: shared,
+                        hStream: stream,
+                        attrs: attributes.as_mut_ptr(),
+                        numAttrs: 2,
+                    };
+                    api.cuLaunchKernelEx(&config, function, list, null_mut())
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,108 @@
+//! Stream-ordered allocation.
+
+use super::{bytes_for, debug_as};
+use crate::context::{Handle, Name, Object, Raw};
+use crate::{Context, DeviceBuffer, Error, Result, Stream};
+use bytemuck::Pod;
+use relight_sys::types::*;
+use std::ptr::null_mut;
+
+/// Device memory that is allocated and freed in the order of a stream, without waiting.
+///
+/// The driver does not free a pool with its context, so teardown does, or reports the bytes.
+pub struct Pool {
+    handle: Handle,
+    raw: Raw<CUmemPoolHandle_st>,
+}
+
+debug_as!(Pool);
+
+impl Context {
+    /// Makes a pool that keeps up to `keep_bytes` of freed memory for reuse.
+    ///
+    /// # Errors
+    /// If the device has no pools, or [as usual](Error).
+    #[doc(alias = "cuMemPoolCreate")]
+    #[track_caller]
+    pub fn create_pool(&self, mut keep_bytes: u64) -> Result<Pool> {
+        let generation = self.current()?;
+        let properties = CUmemPoolProps {
+            allocType: CU_MEM_ALLOCATION_TYPE_PINNED,
+            location: CUmemLocation { type_: CU_MEM_LOCATION_TYPE_DEVICE, id: generation.raw_device },
+            ..Default::default()
+        };
+        let (handle, raw) = generation.create_blocking(|api| {
+            let mut raw = null_mut();
+            // SAFETY: both pointers are to live values.
+            unsafe { api.cuMemPoolCreate(&mut raw, &properties) }?;
+            Ok((Object::Pool(Raw(raw)), Raw(raw)))
+        })?;
+        // SAFETY: the pool is alive inside the gate, and the attribute is 64 bits wide.
+        generation.call(|api| unsafe {
+            api.cuMemPoolSetAttribute(raw.0, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, (&raw mut keep_bytes).cast())
+        })?;
+        Ok(Pool { handle, raw })
+    }
+}
+
+impl Pool {
+    /// Gives unused memory back to the device, down to `keep_bytes`.
+    ///
+    /// # Errors
+    /// [The usual errors](Error).
+    #[doc(alias = "cuMemPoolTrimTo")]
+    #[track_caller]
+    pub fn trim(&self, keep_bytes: usize) -> Result<()> {
+        // SAFETY: the pool is alive inside the gate.
+        self.handle.generation.call_blocking(|api| unsafe { api.cuMemPoolTrimTo(self.raw.0, keep_bytes) })
+    }
+}
+
+impl Stream {
+    /// Allocates from `pool`, for work that is queued from now on. Another stream must first
+    /// [wait](Stream::wait_event) for this one, or it may fault.
+    ///
+    /// # Errors
+    /// As [`Context::alloc`], or if the pool is another context's.
+    #[doc(alias = "cuMemAllocFromPoolAsync", alias = "cuMemAllocAsync")]
+    #[track_caller]
+    pub fn alloc_from<T: Pod>(&self, pool: &Pool, len: usize) -> Result<DeviceBuffer<T>> {
+        self.check_not_capturing("an allocation")?;
+        let (generation, bytes) = (self.generation(), bytes_for::<T>(len)?);
+        pool.handle.belongs_to(generation, "pool")?;
+        generation.make_room()?;
+        let site = std::panic::Location::caller();
+        let (handle, address) = generation.create_blocking(|api| {
+            let mut address = 0;
+            // SAFETY: the pool and the stream are alive inside the gate.
+            unsafe { api.cuMemAllocFromPoolAsync(&mut address, bytes, pool.raw.0, self.queue.raw.0) }?;
+            self.queue.count(Name::NONE, site);
+            Ok((Object::PoolMemory { address, bytes }, address))
+        })?;
+        let mut buffer = DeviceBuffer::new(handle, address, len);
+        buffer.is_pooled = true;
+        Ok(buffer)
+    }
+
+    /// Returns a buffer to its pool once the stream has got this far, so that later work on the
+    /// stream can reuse it. Other streams must be done with it by then. Dropping it instead is
+    /// always right, but returns it later.
+    ///
+    /// # Errors
+    /// If the buffer is not from a pool of this context, or [as usual](Error).
+    #[doc(alias = "cuMemFreeAsync")]
+    #[track_caller]
+    pub fn free<T: Pod>(&self, buffer: DeviceBuffer<T>) -> Result<()> {
+        self.check_not_capturing("a free")?;
+        buffer.handle.belongs_to(self.generation(), "buffer")?;
+        if !buffer.is_pooled {
+            return Error::invalid("the buffer is not from a pool; drop it instead");
+        }
+        self.queue.submit(Name::NONE, |api, stream| {
+            // SAFETY: the buffer is alive inside the gate, and leaves the ledger with this call.
+            unsafe { api.cuMemFreeAsync(buffer.address, stream) }?;
+            buffer.handle.disown();
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,134 @@
+//! Raw handles going in and out, and raw calls through the gate.
+
+use super::{bytes_for, debug_as};
+use crate::context::{Handle, Kind, Object, Queue};
+use crate::{Context, DeviceBuffer, Error, Event, Function, Module, Result, Stream};
+use bytemuck::Pod;
+use relight_sys::types::*;
+use relight_sys::{Api, CallError};
+use std::panic::Location;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// A foreign resource in a context's ledger. Its clean-up runs when this is dropped and the work
+/// queued before then has ended, or at teardown if that comes first.
+#[must_use = "dropping this runs the clean-up"]
+pub struct Tracked {
+    _handle: Handle,
+}
+
+debug_as!(Tracked);
+
+impl Context {
+    /// Runs `work` inside the gate, with the context current and this copy's functions at hand.
+    /// [`Api::symbol`] reaches those that the table lacks, and [`CallError::check`] wraps their
+    /// results.
+    ///
+    /// An error is judged like any other, and under a [`Deadline`](crate::Deadline) a private
+    /// copy is cut off if `work` stays inside. Work that it queues should go through
+    /// [`Stream::with_raw`] instead, so that nothing is freed under it.
+    ///
+    /// # Errors
+    /// [The usual errors](Error).
+    #[track_caller]
+    pub fn with_raw<T>(&self, work: impl FnOnce(&Api) -> Result<T, CallError>) -> Result<T> {
+        self.current()?.call_raw(work)
+    }
+
+    /// The driver's handle. It means something only to this context's copy of the driver.
+    ///
+    /// # Errors
+    /// If the context is lost or closed.
+    pub fn as_raw(&self) -> Result<CUcontext> {
+        let generation = self.current()?;
+        generation.check().map(|()| generation.context())
+    }
+
+    /// Enters a foreign resource in the ledger. Clean-ups run inside the gate, the latest first,
+    /// before anything of relight's is freed. If a private copy has been cut off they are dropped
+    /// without running, since the copy takes everything with it.
+    ///
+    /// # Errors
+    /// [The usual errors](Error), after which `clean_up` is not run.
+    #[track_caller]
+    pub fn track(
+        &self,
+        clean_up: impl FnOnce(&Api) -> Result<(), CallError> + Send + 'static,
+    ) -> Result<Tracked> {
+        static SEQUENCE: AtomicU64 = AtomicU64::new(0);
+        let sequence = SEQUENCE.fetch_add(1, Relaxed);
+        let object = Object::Foreign { sequence, clean_up: Some(Box::new(clean_up)) };
+        Ok(Tracked { _handle: self.current()?.create(|_| Ok((object, ())))?.0 })
+    }
+
+    /// Adopts a host's stream, which relight never destroys. Null is the default stream.
+    ///
+    /// # Errors
+    /// If the context is lost or closed.
+    ///
+    /// # Safety
+    /// The stream must be of this context, and live until the result is dropped and its work has
+    /// been waited for. While the host captures it, no host memory may be copied through it.
+    pub unsafe fn borrow_stream(&self, stream: CUstream) -> Result<Stream> {
+        let generation = self.current()?;
+        generation.check()?;
+        Ok(Stream { queue: Queue::new(Handle::borrowed(generation), stream, Kind::Borrowed) })
+    }
+
+    /// Adopts a host's device memory, which relight never frees.
+    ///
+    /// # Errors
+    /// If the size is zero or overflows, or the context is lost or closed.
+    ///
+    /// # Safety
+    /// `len` values at `address` must be device memory of this context while they are used.
+    pub unsafe fn borrow_memory<T: Pod>(&self, address: u64, len: usize) -> Result<DeviceBuffer<T>> {
+        let generation = self.current()?;
+        generation.check()?;
+        if address == 0 || address.checked_add(bytes_for::<T>(len)? as u64).is_none() {
+            return Error::invalid(format!("{address:#x} is no device address; pass the host's own"));
+        }
+        Ok(DeviceBuffer::new(Handle::borrowed(generation), address, len))
+    }
+}
+
+impl Stream {
+    /// As [`Context::with_raw`], for work that is queued on this stream, such as a cuBLAS call.
+    /// It is listed under `name` among a fault's suspects.
+    ///
+    /// # Errors
+    /// [The usual errors](Error).
+    #[track_caller]
+    pub fn with_raw<T>(
+        &self,
+        name: &str,
+        work: impl FnOnce(&Api, CUstream) -> Result<T, CallError>,
+    ) -> Result<T> {
+        let (generation, site) = (self.generation(), Location::caller());
+        generation.call_raw(|api| {
+            let result = work(api, self.queue.raw.0);
+            self.queue.count(generation.queues.name(name), site);
+            result
+        })
+    }
+}
+
+macro_rules! as_raw {
+    ($($type:ident -> $raw:ident: $this:ident => $owner:expr, $value:expr;)*) => {$(
+        impl $type {
+            /// The driver's handle. It means something only to this context's copy of the driver.
+            ///
+            /// # Errors
+            /// If the context is lost, or this is stale.
+            pub fn as_raw(&$this) -> Result<$raw> {
+                $owner.generation.check().map(|()| $value.0)
+            }
+        }
+    )*};
+}
+
+as_raw! {
+    Stream -> CUstream: self => self.queue.handle, self.queue.raw;
+    Event -> CUevent: self => self.marker.handle, self.marker.raw;
+    Module -> CUmodule: self => self.handle, self.raw;
+    Function -> CUfunction: self => self.handle, self.raw;
+}
