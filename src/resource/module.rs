@@ -162,8 +162,9 @@ impl Module {
 /// # Safety
 /// The function must be alive.
 unsafe fn parameter_sizes(api: &Api, function: CUfunction) -> Result<Option<Arc<[usize]>>, CallError> {
+    const MOST: usize = 32 << 10;
     let mut sizes = Vec::new();
-    loop {
+    while sizes.len() < MOST {
         let (mut offset, mut size) = (0, 0);
         // SAFETY: passed on to the caller.
         match unsafe { api.cuFuncGetParamInfo(function, sizes.len(), &mut offset, &mut size) } {
@@ -175,6 +176,7 @@ unsafe fn parameter_sizes(api: &Api, function: CUfunction) -> Result<Option<Arc<
             },
         }
     }
+    Ok(None)
 }
 
 impl Function {

@@ -7,6 +7,7 @@ use crate::resource::{bytes_for, debug_as};
 use crate::{Context, DeviceBuffer, Error, Result};
 use bytemuck::Pod;
 use relight_sys::types::*;
+use relight_sys::{CallError, Code};
 use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
@@ -74,6 +75,9 @@ impl<T: Pod> DurableBuffer<T> {
             // which a private copy is told no longer to count as its own.
             unsafe {
                 api.cuMemExportToShareableHandle((&raw mut fd).cast(), allocation, kind, 0)?;
+                if fd < 0 {
+                    CallError::check("cuMemExportToShareableHandle", Code::OPERATING_SYSTEM)?;
+                }
                 generation.copy.iter().for_each(|copy| copy.disown(fd));
                 libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
                 Ok(OwnedFd::from_raw_fd(fd))

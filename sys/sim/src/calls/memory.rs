@@ -1,0 +1,208 @@
+//! Allocating, registering, copying and filling.
+
+use super::{Call, Out, Outcome};
+use crate::Profile;
+use crate::world::{Backing, Id, Operation, READ, Region, Thing, WRITE};
+use relight_sys::Code;
+use relight_sys::types::*;
+use std::ffi::{c_uint, c_void};
+
+const FIRST_ADDRESS: Id = 0x1000_0000_0000;
+
+/// Allocations are this far apart, so that an overrun finds nothing.
+const GAP: Id = 1 << 16;
+
+impl Call<'_> {
+    pub(super) fn take_addresses(&mut self, bytes: usize) -> Id {
+        let memory = &mut self.copy.memory;
+        memory.freed.get_mut(&bytes).and_then(Vec::pop).unwrap_or_else(|| {
+            let address = FIRST_ADDRESS + memory.spent;
+            memory.spent += (bytes as Id).next_multiple_of(GAP) + GAP;
+            address
+        })
+    }
+
+    pub(super) fn add_region(&mut self, address: Id, bytes: usize, backing: Backing, device: CUdevice, context: Option<Id>) {
+        let memory = &mut self.copy.memory;
+        memory.regions_made += 1;
+        let access = if matches!(backing, Backing::Mapped(_)) { 0 } else { WRITE };
+        let region = Region { bytes, backing, device, context, access, identity: memory.regions_made };
+        memory.regions.insert(address, region);
+    }
+
+    pub(super) fn allocate(&mut self, bytes: usize, context: Option<Id>) -> Outcome<Id> {
+        let device = self.device()?;
+        if bytes == 0 {
+            return Err(Code::INVALID_VALUE);
+        }
+        self.charge(device, bytes)?;
+        let Ok(contents) = bytemuck::try_zeroed_vec(bytes) else {
+            self.refund(device, bytes);
+            return Err(Code::OUT_OF_MEMORY);
+        };
+        let address = self.take_addresses(bytes);
+        self.add_region(address, bytes, Backing::Device(contents), device, context);
+        Ok(address)
+    }
+
+    pub fn release_region(&mut self, address: Id) {
+        if let Some(Region { backing: Backing::Device(_), bytes, device, .. }) = self.copy.memory.regions.remove(&address) {
+            self.refund(device, bytes);
+            self.copy.memory.freed.entry(bytes).or_default().push(address);
+        }
+    }
+
+    pub(super) fn is_allocation(&self, address: Id) -> bool {
+        matches!(self.copy.memory.regions.get(&address), Some(Region { backing: Backing::Device(_), .. }))
+    }
+
+    fn locate(&mut self, address: Id, bytes: usize, access: u32) -> Outcome<*mut u8> {
+        self.copy.memory.locate(address, bytes, access).map_err(|_| {
+            self.misuse(&format!("{bytes} bytes at {address:#x} are not within an allocation"));
+            Code::INVALID_VALUE
+        })
+    }
+
+    /// A copy with pageable memory waits for the stream and is done at once; one with
+    /// registered memory is queued.
+    unsafe fn transfer(&mut self, device: Id, host: *mut u8, bytes: usize, stream: CUstream, access: u32) -> Outcome {
+        self.stream(stream)?;
+        self.locate(device, bytes, access)?;
+        if self.copy.memory.locate(host as Id, bytes, READ) == Ok(host) {
+            let (to, from) = if access == WRITE { (device, host as Id) } else { (host as Id, device) };
+            return self.enqueue(stream, Operation::Copy { to, from, bytes });
+        }
+        self.cuStreamSynchronize(stream)?;
+        let device = self.locate(device, bytes, access)?;
+        unsafe { if access == WRITE { device.copy_from(host, bytes) } else { device.copy_to(host, bytes) } };
+        Ok(())
+    }
+
+    fn fill(&mut self, to: Id, pattern: Vec<u8>, stride: usize, count: usize, stream: CUstream) -> Outcome {
+        self.stream(stream)?;
+        let Some(last) = count.checked_sub(1) else { return Ok(()) };
+        self.locate(to, stride * last + pattern.len(), WRITE)?;
+        self.enqueue(stream, Operation::Fill { to, pattern, stride, count })
+    }
+
+    pub unsafe fn cuMemGetInfo_v2(&mut self, free: *mut usize, total: *mut usize) -> Outcome {
+        let device = self.device()?;
+        unsafe { free.put(self.machine.free_on(device)).and(total.put(self.machine.memory)) }
+    }
+
+    pub unsafe fn cuMemAlloc_v2(&mut self, address: *mut CUdeviceptr, bytes: usize) -> Outcome {
+        let context = self.context()?;
+        self.disturb_captures()?;
+        unsafe { address.put(self.allocate(bytes, Some(context))?) }
+    }
+
+    pub fn cuMemFree_v2(&mut self, address: CUdeviceptr) -> Outcome {
+        self.bound()?;
+        if !self.is_allocation(address) {
+            self.misuse(&format!("{address:#x} is not allocated"));
+            return Err(Code::INVALID_VALUE);
+        }
+        self.disturb_captures()?;
+        let is_pooled = self.copy.memory.regions[&address].context.is_none();
+        let state = if is_pooled { self.context() } else { self.idle_context() };
+        // The old driver frees in a poisoned context, though it still returns the fault's code.
+        if state.is_ok() || state != Err(super::BLOCKED) && self.machine.profile == Profile::OldDriver {
+            self.release_region(address);
+        }
+        state.map(drop)
+    }
+
+    pub fn cuMemHostRegister_v2(&mut self, host: *mut c_void, bytes: usize, _: c_uint) -> Outcome {
+        let (context, device) = (self.context()?, self.device()?);
+        self.disturb_captures()?;
+        let before = self.copy.memory.regions.range(..host as Id + bytes as Id).next_back();
+        if before.is_some_and(|(start, region)| start + region.bytes as Id > host as Id) {
+            return Err(Code::HOST_MEMORY_ALREADY_REGISTERED);
+        }
+        self.add_region(host as Id, bytes, Backing::Host, device, Some(context));
+        Ok(())
+    }
+
+    pub fn cuMemHostUnregister(&mut self, host: *mut c_void) -> Outcome {
+        self.idle_context()?;
+        if self.copy.memory.regions.remove(&(host as Id)).is_none() {
+            self.misuse("the memory is not registered");
+            return Err(Code::HOST_MEMORY_NOT_REGISTERED);
+        }
+        Ok(())
+    }
+
+    pub unsafe fn cuMemHostGetDevicePointer_v2(&mut self, address: *mut CUdeviceptr, host: *mut c_void, _: c_uint) -> Outcome {
+        self.context()?;
+        self.locate(host as Id, 1, READ)?;
+        unsafe { address.put(host as Id) }
+    }
+
+    pub unsafe fn cuPointerGetAttribute(&mut self, value: *mut c_void, attribute: c_uint, address: CUdeviceptr) -> Outcome {
+        match self.copy.memory.regions.get(&address) {
+            Some(region) if attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID => unsafe { value.cast::<u64>().put(region.identity) },
+            _ => Err(Code::INVALID_VALUE),
+        }
+    }
+
+    pub unsafe fn cuMemcpyHtoDAsync_v2(&mut self, to: CUdeviceptr, from: *const c_void, bytes: usize, stream: CUstream) -> Outcome {
+        unsafe { self.transfer(to, from.cast_mut().cast(), bytes, stream, WRITE) }
+    }
+
+    pub unsafe fn cuMemcpyDtoHAsync_v2(&mut self, to: *mut c_void, from: CUdeviceptr, bytes: usize, stream: CUstream) -> Outcome {
+        unsafe { self.transfer(from, to.cast(), bytes, stream, READ) }
+    }
+
+    pub fn cuMemcpyDtoDAsync_v2(&mut self, to: CUdeviceptr, from: CUdeviceptr, bytes: usize, stream: CUstream) -> Outcome {
+        self.stream(stream)?;
+        self.locate(to, bytes, WRITE)?;
+        self.locate(from, bytes, READ)?;
+        self.enqueue(stream, Operation::Copy { to, from, bytes })
+    }
+
+    pub fn cuMemsetD8Async(&mut self, to: CUdeviceptr, value: u8, count: usize, stream: CUstream) -> Outcome {
+        self.fill(to, vec![value], 1, count, stream)
+    }
+
+    pub fn cuMemsetD2D8Async(&mut self, to: CUdeviceptr, pitch: usize, value: u8, width: usize, height: usize, stream: CUstream) -> Outcome {
+        self.fill(to, vec![value; width], pitch, height, stream)
+    }
+
+    pub fn cuMemsetD32Async(&mut self, to: CUdeviceptr, value: c_uint, count: usize, stream: CUstream) -> Outcome {
+        self.fill(to, value.to_ne_bytes().into(), 4, count, stream)
+    }
+
+    fn check_pool(&mut self, pool: CUmemoryPool) -> Outcome {
+        self.thing(pool as Id, |thing| matches!(thing, Thing::Pool).then_some(()))
+    }
+
+    pub unsafe fn cuMemPoolCreate(&mut self, pool: *mut CUmemoryPool, _: *const CUmemPoolProps) -> Outcome {
+        self.context()?;
+        unsafe { pool.put(self.add(None, Thing::Pool) as _) }
+    }
+
+    pub fn cuMemPoolDestroy(&mut self, pool: CUmemoryPool) -> Outcome {
+        self.remove(pool as Id, |thing| matches!(thing, Thing::Pool)).map(drop)
+    }
+
+    pub fn cuMemPoolTrimTo(&mut self, pool: CUmemoryPool, _: usize) -> Outcome {
+        self.check_pool(pool)
+    }
+
+    pub fn cuMemPoolSetAttribute(&mut self, pool: CUmemoryPool, _: c_uint, _: *mut c_void) -> Outcome {
+        self.check_pool(pool)
+    }
+
+    /// Pool memory belongs to no context, and so outlives a reset.
+    pub unsafe fn cuMemAllocFromPoolAsync(&mut self, address: *mut CUdeviceptr, bytes: usize, pool: CUmemoryPool, stream: CUstream) -> Outcome {
+        self.check_pool(pool)?;
+        self.stream(stream)?;
+        unsafe { address.put(self.allocate(bytes, None)?) }
+    }
+
+    pub fn cuMemFreeAsync(&mut self, address: CUdeviceptr, stream: CUstream) -> Outcome {
+        self.stream(stream)?;
+        self.locate(address, 1, READ)?;
+        self.enqueue(stream, Operation::Free(address))
+    }
+}

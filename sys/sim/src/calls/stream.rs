@@ -1,0 +1,156 @@
+//! Streams, events and graphs.
+
+use super::{BLOCKED, Call, Out, Outcome};
+use crate::world::{Capture, Id, Operation, Stream, Thing};
+use relight_sys::Code;
+use relight_sys::types::*;
+use std::ffi::{c_int, c_uint};
+use std::time::Instant;
+
+/// With this many operations queued, the next one blocks, as measured.
+const QUEUE_LIMIT: usize = 1022;
+
+impl Call<'_> {
+    /// The stream, in a context that works.
+    pub(super) fn stream(&mut self, stream: CUstream) -> Outcome<&mut Stream> {
+        let context = self.context()?;
+        let id = if stream.is_null() { context } else { stream as Id };
+        match self.copy.streams.get_mut(&id) {
+            Some(stream) if stream.context == context && !stream.is_destroyed => Ok(stream),
+            _ => {
+                self.machine.violation(format!("{}: stream {id:#x} is stale or foreign", self.function));
+                Err(Code::INVALID_HANDLE)
+            }
+        }
+    }
+
+    pub(super) fn enqueue(&mut self, stream: CUstream, operation: Operation) -> Outcome {
+        if self.stream(stream)?.queue.len() >= QUEUE_LIMIT {
+            self.advance();
+        }
+        match self.stream(stream)? {
+            Stream { capture: Some(capture), .. } => capture.operations.push(operation),
+            Stream { queue, .. } if queue.len() < QUEUE_LIMIT => queue.push_back(operation),
+            _ => return Err(BLOCKED),
+        }
+        Ok(())
+    }
+
+    fn event(&mut self, event: CUevent) -> Outcome<(&mut u32, Option<Instant>)> {
+        self.thing(event as Id, |thing| match thing {
+            Thing::Event { pending, reached } => Some((pending, *reached)),
+            _ => None,
+        })
+    }
+
+    fn graph(&mut self, graph: Id) -> Outcome<Vec<Operation>> {
+        self.thing(graph, |thing| match thing {
+            Thing::Graph(operations) => Some(operations.clone()),
+            _ => None,
+        })
+    }
+
+    pub unsafe fn cuStreamCreateWithPriority(&mut self, stream: *mut CUstream, _: c_uint, _: c_int) -> Outcome {
+        let (context, id) = (self.context()?, self.new_handle());
+        self.copy.streams.insert(id, Stream { context, ..Stream::default() });
+        unsafe { stream.put(id as _) }
+    }
+
+    pub fn cuStreamDestroy_v2(&mut self, stream: CUstream) -> Outcome {
+        let found = self.stream(stream)?;
+        (found.is_destroyed, found.capture) = (true, None);
+        if found.queue.is_empty() {
+            self.copy.streams.remove(&(stream as Id));
+        }
+        Ok(())
+    }
+
+    pub fn cuStreamQuery(&mut self, stream: CUstream) -> Outcome {
+        if let Some(capture) = &mut self.stream(stream)?.capture {
+            capture.is_spoilt = true;
+            return Err(Code::STREAM_CAPTURE_UNSUPPORTED);
+        }
+        self.disturb_captures()?;
+        self.advance();
+        if self.stream(stream)?.queue.is_empty() { Ok(()) } else { Err(Code::NOT_READY) }
+    }
+
+    pub fn cuStreamSynchronize(&mut self, stream: CUstream) -> Outcome {
+        self.cuStreamQuery(stream).map_err(|code| if code == Code::NOT_READY { BLOCKED } else { code })
+    }
+
+    pub fn cuStreamWaitEvent(&mut self, stream: CUstream, event: CUevent, _: c_uint) -> Outcome {
+        self.event(event)?;
+        self.enqueue(stream, Operation::Await(event as Id))
+    }
+
+    pub fn cuStreamBeginCapture_v2(&mut self, stream: CUstream, mode: c_uint) -> Outcome {
+        let is_global = mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+        match &mut self.stream(stream)?.capture {
+            Some(_) => return Err(Code::ILLEGAL_STATE),
+            none => *none = Some(Capture { operations: Vec::new(), is_global, is_spoilt: false }),
+        }
+        Ok(())
+    }
+
+    pub unsafe fn cuStreamEndCapture(&mut self, stream: CUstream, graph: *mut CUgraph) -> Outcome {
+        let (context, capture) = (self.context()?, self.stream(stream)?.capture.take());
+        match capture.ok_or(Code::ILLEGAL_STATE)? {
+            Capture { is_spoilt: true, .. } => Err(Code::STREAM_CAPTURE_INVALIDATED),
+            capture => unsafe { graph.put(self.add(Some(context), Thing::Graph(capture.operations)) as _) },
+        }
+    }
+
+    pub unsafe fn cuStreamIsCapturing(&mut self, stream: CUstream, status: *mut c_uint) -> Outcome {
+        let capture = self.stream(stream)?.capture.as_ref();
+        unsafe { status.put(capture.map_or(0, |capture| 1 + c_uint::from(capture.is_spoilt))) }
+    }
+
+    pub unsafe fn cuGraphInstantiateWithFlags(&mut self, executable: *mut CUgraphExec, graph: CUgraph, _: u64) -> Outcome {
+        let (context, operations) = (self.context()?, self.graph(graph as Id)?);
+        unsafe { executable.put(self.add(Some(context), Thing::Graph(operations)) as _) }
+    }
+
+    pub fn cuGraphDestroy(&mut self, graph: CUgraph) -> Outcome {
+        self.remove(graph as Id, |thing| matches!(thing, Thing::Graph(_))).map(drop)
+    }
+
+    pub fn cuGraphExecDestroy(&mut self, executable: CUgraphExec) -> Outcome {
+        self.cuGraphDestroy(executable.cast())
+    }
+
+    pub fn cuGraphLaunch(&mut self, executable: CUgraphExec, stream: CUstream) -> Outcome {
+        let operations = self.graph(executable as Id)?;
+        self.stream(stream)?.queue.extend(operations);
+        Ok(())
+    }
+
+    pub unsafe fn cuEventCreate(&mut self, event: *mut CUevent, _: c_uint) -> Outcome {
+        let context = self.context()?;
+        unsafe { event.put(self.add(Some(context), Thing::Event { pending: 0, reached: None }) as _) }
+    }
+
+    pub fn cuEventDestroy_v2(&mut self, event: CUevent) -> Outcome {
+        self.remove(event as Id, |thing| matches!(thing, Thing::Event { .. })).map(drop)
+    }
+
+    pub fn cuEventRecord(&mut self, event: CUevent, stream: CUstream) -> Outcome {
+        self.event(event)?;
+        if self.stream(stream)?.capture.is_none() {
+            self.enqueue(stream, Operation::Record(event as Id))?;
+            *self.event(event)?.0 += 1;
+        }
+        Ok(())
+    }
+
+    pub fn cuEventQuery(&mut self, event: CUevent) -> Outcome {
+        self.disturb_captures()?;
+        self.advance();
+        if *self.event(event)?.0 == 0 { Ok(()) } else { Err(Code::NOT_READY) }
+    }
+
+    pub unsafe fn cuEventElapsedTime(&mut self, milliseconds: *mut f32, start: CUevent, end: CUevent) -> Outcome {
+        let (start, end) = self.event(start)?.1.zip(self.event(end)?.1).ok_or(Code::NOT_READY)?;
+        unsafe { milliseconds.put((end - start).as_secs_f32() * 1000.0) }
+    }
+}

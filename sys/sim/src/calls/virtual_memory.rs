@@ -1,0 +1,138 @@
+//! Virtual memory. An allocation is a memory file, so that it really outlives its copy and can
+//! really be passed to another process.
+
+use super::{Call, Out, Outcome};
+use crate::world::{Backing, Id, Thing};
+use relight_sys::Code;
+use relight_sys::types::*;
+use std::ffi::{c_uint, c_void};
+use std::fs::File;
+use std::sync::Arc;
+
+const PAGE: usize = 2 << 20;
+
+#[cfg(target_os = "linux")]
+mod descriptors {
+    use std::fs::File;
+    use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd};
+
+    pub fn create() -> Option<File> {
+        // SAFETY: the name is a C string, and a new descriptor is nobody else's.
+        unsafe {
+            let fd = libc::memfd_create(c"simulated-device-memory".as_ptr(), libc::MFD_CLOEXEC);
+            (fd >= 0).then(|| File::from_raw_fd(fd))
+        }
+    }
+
+    pub fn export(file: &File) -> Option<i32> {
+        file.try_clone().ok().map(File::into_raw_fd)
+    }
+
+    /// # Safety
+    /// The descriptor must be open.
+    pub unsafe fn import(fd: i32) -> Option<File> {
+        // SAFETY: passed on to the caller.
+        unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned().ok().map(File::from)
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod descriptors {
+    use std::fs::File;
+
+    pub fn create() -> Option<File> {
+        None
+    }
+
+    pub fn export(_: &File) -> Option<i32> {
+        None
+    }
+
+    pub unsafe fn import(_: i32) -> Option<File> {
+        None
+    }
+}
+
+impl Call<'_> {
+    fn allocation(&mut self, handle: Id) -> Outcome<Arc<File>> {
+        self.thing(handle, |thing| match thing {
+            Thing::Allocation(file, ..) => Some(file.clone()),
+            _ => None,
+        })
+    }
+
+    pub unsafe fn cuMemGetAllocationGranularity(&mut self, bytes: *mut usize, _: *const CUmemAllocationProp, _: c_uint) -> Outcome {
+        unsafe { bytes.put(PAGE) }
+    }
+
+    /// It counts against the device only while this handle is held.
+    pub unsafe fn cuMemCreate(&mut self, handle: *mut CUmemGenericAllocationHandle, bytes: usize, _: *const CUmemAllocationProp, _: u64) -> Outcome {
+        let device = self.device()?;
+        if bytes == 0 || !bytes.is_multiple_of(PAGE) {
+            return Err(Code::INVALID_VALUE);
+        }
+        let file = descriptors::create().filter(|file| file.set_len(bytes as u64).is_ok());
+        let file = Arc::new(file.ok_or(Code::OPERATING_SYSTEM)?);
+        self.charge(device, bytes)?;
+        unsafe { handle.put(self.add(None, Thing::Allocation(file, device, bytes))) }
+    }
+
+    pub fn cuMemRelease(&mut self, handle: CUmemGenericAllocationHandle) -> Outcome {
+        if let Thing::Allocation(_, device, charged) = self.remove(handle, |it| matches!(it, Thing::Allocation(..)))? {
+            self.refund(device, charged);
+        }
+        Ok(())
+    }
+
+    pub unsafe fn cuMemExportToShareableHandle(&mut self, shareable: *mut c_void, handle: CUmemGenericAllocationHandle, _: c_uint, _: u64) -> Outcome {
+        let fd = descriptors::export(&*self.allocation(handle)?).ok_or(Code::OPERATING_SYSTEM)?;
+        unsafe { shareable.cast::<i32>().put(fd) }
+    }
+
+    pub unsafe fn cuMemImportFromShareableHandle(&mut self, handle: *mut CUmemGenericAllocationHandle, shareable: *mut c_void, _: c_uint) -> Outcome {
+        let device = self.device()?;
+        let file = unsafe { descriptors::import(shareable as i32) }.ok_or(Code::OPERATING_SYSTEM)?;
+        unsafe { handle.put(self.add(None, Thing::Allocation(Arc::new(file), device, 0))) }
+    }
+
+    pub unsafe fn cuMemAddressReserve(&mut self, address: *mut CUdeviceptr, bytes: usize, _: usize, hint: CUdeviceptr, _: u64) -> Outcome {
+        self.context()?;
+        let before = self.copy.reserved.range(..hint + bytes as Id).next_back();
+        let is_free = hint != 0 && before.is_none_or(|(start, length)| start + *length as Id <= hint);
+        let start = if is_free { hint } else { self.take_addresses(bytes) };
+        self.copy.reserved.insert(start, bytes);
+        unsafe { address.put(start) }
+    }
+
+    pub fn cuMemAddressFree(&mut self, address: CUdeviceptr, bytes: usize) -> Outcome {
+        if self.copy.memory.regions.contains_key(&address) || self.copy.reserved.remove(&address) != Some(bytes) {
+            return Err(self.misuse("the addresses are mapped, or not reserved"));
+        }
+        Ok(())
+    }
+
+    pub fn cuMemMap(&mut self, address: CUdeviceptr, bytes: usize, _: usize, handle: CUmemGenericAllocationHandle, _: u64) -> Outcome {
+        let (file, device) = (self.allocation(handle)?, self.device()?);
+        if self.copy.reserved.get(&address) != Some(&bytes) {
+            return Err(self.misuse("the addresses are not reserved"));
+        }
+        let map = memmap2::MmapRaw::map_raw(&*file).ok().filter(|map| map.len() >= bytes);
+        self.add_region(address, bytes, Backing::Mapped(map.ok_or(Code::INVALID_VALUE)?), device, None);
+        Ok(())
+    }
+
+    pub fn cuMemUnmap(&mut self, address: CUdeviceptr, _: usize) -> Outcome {
+        self.copy.poison.map_or(Ok(()), Err)?;
+        match self.copy.memory.regions.remove(&address) {
+            Some(_) => Ok(()),
+            None => Err(self.misuse("the addresses are not mapped")),
+        }
+    }
+
+    pub unsafe fn cuMemSetAccess(&mut self, address: CUdeviceptr, _: usize, access: *const CUmemAccessDesc, _: usize) -> Outcome {
+        self.context()?;
+        let region = self.copy.memory.regions.get_mut(&address).ok_or(Code::INVALID_VALUE)?;
+        region.access = unsafe { (*access).flags };
+        Ok(())
+    }
+}

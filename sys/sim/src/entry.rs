@@ -1,0 +1,180 @@
+//! The functions in the table, and the copies that they act on.
+
+use crate::Sim;
+use crate::calls::{BLOCKED, Call};
+use crate::inject::Effect;
+use crate::world::{DriverCopy, Id};
+use relight_sys::types::*;
+use relight_sys::{Api, Code, CopyError, PrivateCopy, Resolver, Retirement, Source};
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::path::Path;
+use std::ptr::NonNull;
+use std::time::Duration;
+
+const PAUSE: Duration = Duration::from_micros(100);
+
+/// A thread that was blocked in a copy when it was cut off stays there a little longer.
+const LINGER: Duration = Duration::from_millis(100);
+
+struct Selector {
+    sim: Sim,
+    id: Id,
+    missing: Vec<String>,
+}
+
+thread_local! {
+    static SELECTED: Cell<*const Selector> = const { Cell::new(std::ptr::null()) };
+}
+
+// SAFETY: `address_of` gives the function generated from that name's own signature.
+unsafe impl Resolver for Selector {
+    fn symbol(&self, name: &CStr) -> Option<NonNull<c_void>> {
+        let name = name.to_str().ok().filter(|name| !self.missing.iter().any(|it| it == name))?;
+        NonNull::new(address_of(name)?.cast_mut().cast())
+    }
+
+    fn needs_selecting(&self) -> bool {
+        true
+    }
+
+    fn select(&self) {
+        SELECTED.set(self);
+    }
+}
+
+fn dispatch(function: &'static str, mut work: impl FnMut(&mut Call<'_>) -> Result<(), Code>) -> Code {
+    // SAFETY: the table selects its resolver, which it owns, just before each call.
+    let Some(Selector { sim, id, .. }) = (unsafe { SELECTED.get().as_ref() }) else {
+        return Code::NOT_INITIALIZED;
+    };
+    let mut world = sim.world();
+    *world.calls.entry(function).or_default() += 1;
+    let effects = world.injections.iter_mut().filter_map(|rule| rule.strike(function));
+    let effect = effects.reduce(|first, _| first);
+    let mut has_waited = false;
+    loop {
+        if (world.is_cut)() {
+            world.cut_off(*id);
+        }
+        let state = &mut *world;
+        let Some(copy) = state.copies.get_mut(id) else {
+            state.machine.violation(format!("{function} was called in a retired copy"));
+            return Code::DEINITIALIZED;
+        };
+        copy.waiting -= usize::from(has_waited);
+        let is_held = state.holds.get_mut(function).map(|caught| *caught = true).is_some();
+        let outcome = match effect {
+            Some(Effect::Fail(code)) => return code,
+            Some(Effect::Crash) => std::process::abort(),
+            Some(Effect::Hang) => Err(BLOCKED),
+            None if is_held => Err(BLOCKED),
+            // As the real driver does, it reports success for work that was killed.
+            None if copy.is_cut => break,
+            None => Call::new(&mut state.machine, copy, *id, function).run(&mut work),
+        };
+        match outcome {
+            Ok(()) => return Code::SUCCESS,
+            Err(BLOCKED) => copy.waiting += 1,
+            Err(code) => return code,
+        }
+        has_waited = true;
+        drop(world);
+        std::thread::sleep(PAUSE);
+        world = sim.world();
+    }
+    if has_waited {
+        let count = |world: &mut crate::World, by| {
+            world.copies.entry(*id).and_modify(|copy| copy.waiting = copy.waiting.wrapping_add_signed(by));
+        };
+        count(&mut world, 1);
+        drop(world);
+        std::thread::sleep(LINGER);
+        count(&mut sim.world(), -1);
+    }
+    Code::SUCCESS
+}
+
+macro_rules! entries {
+    ($($name:ident($($param:ident: $type:ty),*);)*) => {
+        $(
+            #[allow(non_snake_case, unused_unsafe)]
+            unsafe extern "C" fn $name($($param: $type),*) -> Code {
+                // SAFETY: the caller passes what the real function requires.
+                dispatch(stringify!($name), |call| unsafe { call.$name($($param),*) })
+            }
+        )*
+
+        fn address_of(name: &str) -> Option<*const ()> {
+            match name {
+                $(stringify!($name) => Some($name as *const ()),)*
+                "relightSimulated" => Some(is_simulated as *const ()),
+                _ => None,
+            }
+        }
+    };
+}
+
+relight_sys::with_functions!(entries);
+
+extern "C" fn is_simulated() -> c_int {
+    1
+}
+
+/// One copy of the simulated driver.
+pub(crate) struct Loaded {
+    sim: Sim,
+    id: Id,
+    api: Api,
+}
+
+impl Loaded {
+    pub fn new(sim: &Sim, is_private: bool) -> Loaded {
+        let mut world = sim.world();
+        world.copies_made += 1;
+        let (id, missing) = (world.copies_made, world.missing.clone());
+        world.copies.insert(id, DriverCopy { is_private, ..DriverCopy::default() });
+        let api = Api::new(Box::new(Selector { sim: sim.clone(), id, missing }));
+        Loaded { sim: sim.clone(), id, api }
+    }
+}
+
+impl Source for Loaded {
+    fn api(&self) -> &Api {
+        &self.api
+    }
+
+    fn path(&self) -> &Path {
+        Path::new("(simulated driver)")
+    }
+
+    fn private_copy(&self) -> Result<Box<dyn PrivateCopy>, CopyError> {
+        if !self.sim.world().allows_copies {
+            return Err(CopyError::Unsupported("the simulator was told to refuse them".into()));
+        }
+        Ok(Box::new(Loaded::new(&self.sim, true)))
+    }
+}
+
+// SAFETY: kernels run only under the world's lock, and cutting off discards them.
+unsafe impl PrivateCopy for Loaded {
+    fn api(&self) -> &Api {
+        &self.api
+    }
+
+    fn disown(&self, _: i32) {}
+
+    fn cut_off(&self) -> bool {
+        self.sim.world().cut_off(self.id);
+        true
+    }
+
+    unsafe fn retire(&self) -> Retirement {
+        let mut world = self.sim.world();
+        world.cut_off(self.id);
+        if world.copies.remove(&self.id).is_some_and(|copy| copy.waiting > 0) {
+            world.machine.violation("a copy was retired with a thread inside it".into());
+        }
+        Retirement::default()
+    }
+}

@@ -1,0 +1,164 @@
+//! A simulated CUDA driver, behind the same function table as the real one. `relight` re-exports
+//! it as `relight::sim`.
+//!
+//! It proves logic, not the driver: its memory is bounds-checked, so a wild store faults because
+//! it is wild; faults are reported late; addresses are reused; a stale handle is a
+//! [violation](Sim::violations); and any call can be made to fail. Kernels are
+//! [host functions](Sim::twin), which make progress while the program waits for them.
+
+mod calls;
+mod entry;
+mod inject;
+mod kernel;
+mod profile;
+mod ptx;
+mod run;
+mod twins;
+mod world;
+
+pub use inject::{Hold, Injection};
+pub use kernel::{Kernel, Progress};
+pub use profile::Profile;
+
+use relight_sys::{Code, Source, lock};
+use std::sync::{Arc, Mutex, MutexGuard};
+use world::World;
+
+/// A simulated machine: its GPUs, and every copy of the driver loaded on it. Clones share it.
+#[derive(Clone)]
+pub struct Sim(Arc<Mutex<World>>);
+
+impl Default for Sim {
+    fn default() -> Sim {
+        Sim::new(Profile::Driver580)
+    }
+}
+
+impl std::fmt::Debug for Sim {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Sim").finish_non_exhaustive()
+    }
+}
+
+impl Sim {
+    /// A machine with one GPU of 16 GiB and 8 multiprocessors.
+    pub fn new(profile: Profile) -> Sim {
+        let sim = Sim(Arc::new(Mutex::new(World::new(profile))));
+        twins::install(&sim);
+        sim
+    }
+
+    /// A machine as two environment variables describe it, for when it is in another process.
+    ///
+    /// `RELIGHT_SIM_PROFILE` is `580`, `old`, `watchdog` or `garbage`. `RELIGHT_SIM_FAIL` lists
+    /// calls that always fail, as in `cuInit=803,cuCtxCreate_v2=46`; `hang` and `crash` can stand
+    /// for a code.
+    ///
+    /// # Errors
+    /// If either cannot be understood.
+    pub fn from_env() -> Result<Sim, String> {
+        let text = |name| std::env::var(name).unwrap_or_default();
+        let sim = Sim::new(Profile::parse(text("RELIGHT_SIM_PROFILE").trim())?);
+        for rule in text("RELIGHT_SIM_FAIL").split(',').filter(|rule| !rule.trim().is_empty()) {
+            sim.inject(Injection::parse(rule.trim())?);
+        }
+        Ok(sim)
+    }
+
+    /// Defines the kernel `name`, whose parameters have these sizes in bytes. A kernel without
+    /// a twin cannot be looked up.
+    ///
+    /// `run` does the work of the whole grid, and is called again for as long as it returns
+    /// [`Progress::Running`]. An error is a fault with that code. It must not call the driver.
+    pub fn twin(
+        &self,
+        name: &str,
+        parameters: &[usize],
+        run: impl Fn(&mut Kernel<'_>) -> Result<Progress, Code> + Send + Sync + 'static,
+    ) {
+        let twin = kernel::Twin { parameters: parameters.into(), run: Box::new(run) };
+        self.world().machine.twins.insert(name.into(), Arc::new(twin));
+    }
+
+    /// Makes calls fail. A failed call does nothing else.
+    pub fn inject(&self, injection: Injection) {
+        self.world().injections.push(injection);
+    }
+
+    /// Takes back every injection.
+    pub fn clear_injections(&self) {
+        self.world().injections.clear();
+    }
+
+    /// Keeps every thread that calls `function` inside the driver until the result is dropped.
+    pub fn hold(&self, function: &str) -> Hold {
+        Hold::new(self, function)
+    }
+
+    /// Leaves `function` out of every copy of the driver that is loaded from now on.
+    pub fn remove_function(&self, function: &str) {
+        self.world().missing.push(function.into());
+    }
+
+    /// Makes private copies impossible, as on another platform.
+    pub fn forbid_private_copies(&self) {
+        self.world().allows_copies = false;
+    }
+
+    /// Sets how many GPUs there are. With none, the driver does not start.
+    pub fn set_devices(&self, count: u8) {
+        self.world().machine.devices = count.into();
+    }
+
+    /// Sets each GPU's memory. A context takes 64 MiB of it.
+    pub fn set_memory(&self, bytes: usize) {
+        self.world().machine.memory = bytes;
+    }
+
+    /// Sets a `CU_DEVICE_ATTRIBUTE_*`. The compute mode is enforced.
+    pub fn set_attribute(&self, attribute: u32, value: i32) {
+        self.world().machine.attributes.insert(attribute, value);
+    }
+
+    /// The device memory in use, over all GPUs and copies.
+    pub fn device_bytes(&self) -> usize {
+        self.world().machine.used.values().sum()
+    }
+
+    /// How many private copies are loaded.
+    pub fn private_copies(&self) -> usize {
+        self.world().copies.values().filter(|copy| copy.is_private).count()
+    }
+
+    /// How many driver calls have been made.
+    pub fn calls(&self) -> u64 {
+        self.world().calls.values().sum()
+    }
+
+    /// How many calls of `function` have been made.
+    pub fn calls_to(&self, function: &str) -> u64 {
+        self.world().calls.get(function).copied().unwrap_or(0)
+    }
+
+    /// Everything done that would be undefined behaviour on a real driver, such as the use of a
+    /// stale handle. Each is also printed on standard error, and its call fails.
+    pub fn violations(&self) -> Vec<String> {
+        self.world().machine.violations.clone()
+    }
+
+    /// A newly loaded shared copy of the driver.
+    #[doc(hidden)]
+    pub fn source(&self) -> Box<dyn Source> {
+        Box::new(entry::Loaded::new(self, false))
+    }
+
+    /// For the shared library: how its copy notices that it has been cut off.
+    #[doc(hidden)]
+    pub fn cut_off_when(&self, is_cut: fn() -> bool) {
+        self.world().is_cut = is_cut;
+    }
+
+    fn world(&self) -> MutexGuard<'_, World> {
+        lock(&self.0)
+    }
+}

@@ -1,0 +1,225 @@
+//! All the simulator's state. One lock covers it.
+
+use crate::kernel::{Launch, Twin};
+use crate::{Injection, Profile};
+use memmap2::MmapRaw;
+use relight_sys::Code;
+use relight_sys::types::*;
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
+use std::sync::Arc;
+use std::time::Instant;
+
+/// A handle, or a device address.
+pub(crate) type Id = u64;
+
+pub(crate) struct World {
+    pub machine: Machine,
+    pub copies: BTreeMap<Id, DriverCopy>,
+    pub copies_made: Id,
+    pub injections: Vec<Injection>,
+    /// Whether each has caught a thread.
+    pub holds: BTreeMap<String, bool>,
+    pub missing: Vec<String>,
+    pub calls: BTreeMap<&'static str, u64>,
+    pub allows_copies: bool,
+    pub is_cut: fn() -> bool,
+}
+
+/// What all copies of the driver share.
+pub(crate) struct Machine {
+    pub profile: Profile,
+    pub devices: CUdevice,
+    pub memory: usize,
+    pub attributes: BTreeMap<u32, i32>,
+    /// Bytes in use, by device and copy.
+    pub used: BTreeMap<(CUdevice, Id), usize>,
+    /// The device, copy and handle of every context.
+    pub owners: Vec<(CUdevice, Id, Id)>,
+    pub twins: BTreeMap<String, Arc<Twin>>,
+    pub violations: Vec<String>,
+    pub unavailable_for: u32,
+    pub stores_garbage: bool,
+}
+
+/// One loaded copy of the driver. Each numbers its handles and addresses from the same start, so
+/// a handle kept from an earlier copy names something else in the next.
+#[derive(Default)]
+pub(crate) struct DriverCopy {
+    pub is_private: bool,
+    pub is_started: bool,
+    pub is_cut: bool,
+    /// Threads in a call that blocks.
+    pub waiting: usize,
+    pub poison: Option<Code>,
+    pub handles_made: Id,
+    pub contexts: BTreeMap<Id, Context>,
+    /// The handle and the count of references, by device.
+    pub primaries: BTreeMap<CUdevice, (Id, u32)>,
+    pub threads: BTreeMap<u64, Thread>,
+    pub memory: Memory,
+    pub streams: BTreeMap<Id, Stream>,
+    /// Everything else that has a handle, with the context that it dies with.
+    pub things: BTreeMap<Id, (Option<Id>, Thing)>,
+    pub reserved: BTreeMap<Id, usize>,
+    pub log: String,
+}
+
+#[derive(Default)]
+pub(crate) struct Thread {
+    pub stack: Vec<Id>,
+    pub capture_mode: u32,
+}
+
+pub(crate) struct Context {
+    pub device: CUdevice,
+    pub poison: Option<Code>,
+}
+
+pub(crate) enum Thing {
+    Event { pending: u32, reached: Option<Instant> },
+    Module { image: Vec<u8>, globals: BTreeMap<String, (Id, usize)>, functions: BTreeMap<String, Id> },
+    Function { twin: Arc<Twin>, most_shared: u32, module: Id },
+    Graph(Vec<Operation>),
+    Pool,
+    Allocation(Arc<File>, CUdevice, usize),
+}
+
+#[derive(Default)]
+pub(crate) struct Stream {
+    pub context: Id,
+    pub queue: VecDeque<Operation>,
+    pub capture: Option<Capture>,
+    /// It runs on until it is empty.
+    pub is_destroyed: bool,
+}
+
+pub(crate) struct Capture {
+    pub operations: Vec<Operation>,
+    pub is_global: bool,
+    pub is_spoilt: bool,
+}
+
+#[derive(Clone)]
+pub(crate) enum Operation {
+    Kernel(Launch),
+    Copy { to: Id, from: Id, bytes: usize },
+    Fill { to: Id, pattern: Vec<u8>, stride: usize, count: usize },
+    Record(Id),
+    Await(Id),
+    Free(Id),
+}
+
+#[derive(Default)]
+pub(crate) struct Memory {
+    pub regions: BTreeMap<Id, Region>,
+    pub freed: BTreeMap<usize, Vec<Id>>,
+    pub spent: Id,
+    pub regions_made: u64,
+}
+
+pub(crate) struct Region {
+    pub bytes: usize,
+    pub backing: Backing,
+    pub device: CUdevice,
+    /// The context that it dies with.
+    pub context: Option<Id>,
+    pub access: u32,
+    pub identity: u64,
+}
+
+pub(crate) enum Backing {
+    Device(Vec<u8>),
+    /// Registered at the region's own address.
+    Host,
+    Mapped(MmapRaw),
+}
+
+impl World {
+    pub fn new(profile: Profile) -> World {
+        let has_watchdog = matches!(profile, Profile::Watchdog { .. });
+        let attributes = BTreeMap::from([
+            (CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK, 1024),
+            (CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X, 1024),
+            (CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y, 1024),
+            (CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z, 64),
+            (CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X, i32::MAX),
+            (CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y, 65535),
+            (CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z, 65535),
+            (CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 8),
+            (CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, 2048),
+            (CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 9),
+            (CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, 1),
+            (CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT, has_watchdog.into()),
+        ]);
+        World {
+            machine: Machine {
+                profile,
+                devices: 1,
+                memory: 16 << 30,
+                attributes,
+                used: BTreeMap::new(),
+                owners: Vec::new(),
+                twins: BTreeMap::new(),
+                violations: Vec::new(),
+                unavailable_for: 0,
+                stores_garbage: false,
+            },
+            copies: BTreeMap::new(),
+            copies_made: 0,
+            injections: Vec::new(),
+            holds: BTreeMap::new(),
+            missing: profile.missing_functions().iter().map(|name| name.to_string()).collect(),
+            calls: BTreeMap::new(),
+            allows_copies: true,
+            is_cut: || false,
+        }
+    }
+
+    /// Ends the copy's work and takes back its share of the machine.
+    pub fn cut_off(&mut self, id: Id) {
+        if let Some(copy) = self.copies.get_mut(&id) {
+            let DriverCopy { is_private, waiting, .. } = *copy;
+            *copy = DriverCopy { is_private, waiting, is_cut: true, ..DriverCopy::default() };
+        }
+        self.machine.used.retain(|&(_, copy), _| copy != id);
+        self.machine.owners.retain(|&(_, copy, _)| copy != id);
+    }
+}
+
+impl Machine {
+    pub fn attribute(&self, which: u32) -> i32 {
+        self.attributes.get(&which).copied().unwrap_or(0)
+    }
+
+    pub fn free_on(&self, device: CUdevice) -> usize {
+        let used: usize = self.used.range((device, 0)..=(device, Id::MAX)).map(|(_, bytes)| bytes).sum();
+        self.memory.saturating_sub(used)
+    }
+
+    pub fn violation(&mut self, text: String) {
+        use std::io::Write;
+        let _ = writeln!(std::io::stderr(), "simulated driver: {text}");
+        self.violations.push(text);
+    }
+}
+
+impl Memory {
+    /// The host's pointer to `bytes` at `address`, if they all lie in one region that allows it.
+    pub fn locate(&mut self, address: Id, bytes: usize, access: u32) -> Result<*mut u8, Code> {
+        let (&start, region) = self.regions.range_mut(..=address).next_back().ok_or(Code::ILLEGAL_ADDRESS)?;
+        let offset = (address - start) as usize;
+        if offset.saturating_add(bytes) > region.bytes || region.access & access != access {
+            return Err(Code::ILLEGAL_ADDRESS);
+        }
+        let base = match &mut region.backing {
+            Backing::Device(bytes) => bytes.as_mut_ptr(),
+            Backing::Host => start as *mut u8,
+            Backing::Mapped(map) => map.as_mut_ptr(),
+        };
+        Ok(base.wrapping_add(offset))
+    }
+}
+
+pub(crate) const READ: u32 = CU_MEM_ACCESS_FLAGS_PROT_READ;
+pub(crate) const WRITE: u32 = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
