@@ -55,6 +55,7 @@ pub struct Device {
 
 /// Which GPU to use.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "process", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Choice {
     Ordinal(u32),
     Uuid(String),

@@ -48,6 +48,8 @@
 
 #[cfg(feature = "cuda-driver-sys")]
 pub mod compat;
+#[cfg(all(feature = "process", target_os = "linux"))]
+mod checkup;
 mod context;
 mod deadline;
 mod device;
@@ -55,13 +57,18 @@ mod driver;
 mod error;
 mod fork;
 pub mod kernels;
+#[cfg(all(feature = "process", target_os = "linux"))]
+pub mod process;
 mod recovery;
 mod release;
 mod report;
 mod resource;
+mod supervisor;
 mod task;
 
 pub use bytemuck::Pod;
+#[cfg(all(feature = "process", target_os = "linux"))]
+pub use checkup::{Checkup, Diagnosis, GpuCheck};
 pub use context::{Context, ContextBuilder, Isolation, Monitor};
 pub use deadline::{Cancel, Deadline, OnTimeout};
 pub use device::{ComputeMode, Device};
@@ -79,6 +86,9 @@ pub use report::{Teardown, Verdict};
 pub use resource::{Access, Commits, DurableBuffer, DurableHost};
 pub use resource::{Argument, DeviceBuffer, DeviceSlice, Dim, Event, Function, Graph};
 pub use resource::{HostBuffer, Launch, Module, Pool, StopFlag, Stream, Tracked};
+pub use supervisor::{Control, Counters, Failure, Health, Job, Outcome, Policy, Supervisor};
+#[cfg(feature = "serde")]
+pub use supervisor::{Incident, Incidents};
 
 /// The driver's function table, types and constants, for [`Context::with_raw`].
 pub mod sys {

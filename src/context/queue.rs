@@ -67,11 +67,23 @@ pub(crate) struct Queue {
     /// Whether it is in the generation's list of busy queues.
     listed: AtomicBool,
     paced: AtomicU64,
+    /// A bit for each thread that has queued work here. Threads can share a bit.
+    users: AtomicU64,
     markers: Mutex<VecDeque<(Marker, u64)>>,
     recent: [Recent; REMEMBERED as usize],
     pub flag: OnceCell<Pinned>,
     /// Odd while the stop flag is raised.
     pub stops: AtomicU64,
+}
+
+#[inline]
+fn thread_bit() -> u64 {
+    static THREADS: AtomicU32 = AtomicU32::new(0);
+    thread_local!(static BIT: std::cell::Cell<u64> = const { std::cell::Cell::new(0) });
+    if BIT.get() == 0 {
+        BIT.set(1u64.rotate_left(THREADS.fetch_add(1, Relaxed)));
+    }
+    BIT.get()
 }
 
 impl Queue {
@@ -84,6 +96,7 @@ impl Queue {
             completed: AtomicU64::new(0),
             listed: AtomicBool::new(false),
             paced: AtomicU64::new(0),
+            users: AtomicU64::new(0),
             markers: Mutex::default(),
             recent: Default::default(),
             flag: OnceCell::new(),
@@ -150,9 +163,17 @@ impl Queue {
         let recent = &self.recent[(self.issued.fetch_add(1, SeqCst) % REMEMBERED) as usize];
         recent.name.store(name.0, Relaxed);
         recent.site.store(std::ptr::from_ref(site).cast_mut(), Relaxed);
+        if !self.was_used_by_this_thread() {
+            self.users.fetch_or(thread_bit(), Relaxed);
+        }
         if !self.listed.load(SeqCst) {
             self.generation().queues.list(self);
         }
+    }
+
+    #[inline]
+    pub fn was_used_by_this_thread(&self) -> bool {
+        self.users.load(Relaxed) & thread_bit() != 0
     }
 
     #[cold]

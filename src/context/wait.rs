@@ -32,8 +32,14 @@ impl Generation {
     /// Waits for all the work that has been queued so far.
     #[track_caller]
     pub fn drain(&self) -> Result<()> {
+        self.drain_where(|_| true)
+    }
+
+    #[track_caller]
+    pub fn drain_where(&self, is_wanted: impl Fn(&Queue) -> bool) -> Result<()> {
         crate::fork::check()?;
-        let busy = self.queues.busy();
+        let mut busy = self.queues.busy();
+        busy.retain(|queue| is_wanted(queue));
         for queue in &busy {
             queue.finish().map_err(|error| self.escalate(error, &busy))?;
         }

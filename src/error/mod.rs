@@ -89,6 +89,15 @@ pub enum Error {
         /// The system's error.
         source: Arc<std::io::Error>,
     },
+    /// A job, or the set-up, failed in a worker process.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Worker {
+        /// The message of the error there.
+        message: String,
+        /// The driver's code behind it, if there is one.
+        code: Option<Code>,
+    },
     /// No working context could be made. The report's verdict says what to do.
     #[error("{}", .0.verdict)]
     Unrecovered(Box<Recovery>),
@@ -141,6 +150,7 @@ impl Error {
         match self {
             Error::Driver { code, .. } | Error::Module { code, .. } => Some(*code),
             Error::Load(LoadError::Stub { .. }) => Some(Code::STUB_LIBRARY),
+            Error::Worker { code, .. } => *code,
             Error::Unrecovered(report) => report.verdict.code,
             _ => self.fault()?.code,
         }

@@ -4,7 +4,7 @@ use super::{Host, KernelModule};
 use crate::Action::*;
 use crate::context::{Generation, Recipe};
 use crate::{Cause, Class, Code, ComputeMode, CopyError, Device, Driver, Error, Fault};
-use crate::{Isolation, Verdict};
+use crate::{Isolation, LoadError, Verdict};
 use std::sync::Arc;
 
 /// What is known beside the error itself.
@@ -33,6 +33,7 @@ impl<'a> Situation<'a> {
         let because = |action, remedy: &str| Verdict::new(action, error.code(), cause_of(error), remedy);
         match error {
             Error::Unrecovered(report) => report.verdict.clone(),
+            Error::Load(_) => Verdict::for_unloadable(error),
             Error::Forked => because(NewProcess, "start the child with exec"),
             Error::Copy(CopyError::Failed(_)) | Error::System { .. } => {
                 because(Wait, "try again once the process has the files and memory that it needs")
@@ -182,6 +183,23 @@ impl<'a> Situation<'a> {
             (CallOperator, reason, "have the kernel module reloaded, or the machine rebooted")
         };
         Verdict::new(action, Some(code), reason, remedy)
+    }
+}
+
+impl Verdict {
+    /// For an error that came before there was a driver.
+    pub(crate) fn for_unloadable(error: &Error) -> Verdict {
+        let message = error.to_string();
+        let (reason, remedy) = match error {
+            Error::Load(LoadError::NotFound { tried, .. }) => {
+                let places: Vec<_> = tried.iter().map(|(path, _)| path.to_string_lossy()).collect();
+                let reason = format!("no CUDA driver was found (tried {})", places.join(", "));
+                (reason, "install NVIDIA's driver, or set RELIGHT_DRIVER to its library")
+            }
+            _ => (cause_of(error), message.rsplit_once("; ").map_or("check the driver", |it| it.1)),
+        };
+        let action = if matches!(error, Error::Forked) { NewProcess } else { CallOperator };
+        Verdict::new(action, error.code(), reason, remedy)
     }
 }
 

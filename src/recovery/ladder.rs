@@ -57,7 +57,7 @@ impl Context {
         let _changing = deadline.lock(self.changing())?;
         let old = self.current()?;
         let _span = tracing::info_span!("recover", generation = old.number).entered();
-        let mut climb = Climb::from(&old);
+        let mut climb = Climb::new(&old, Journal::default());
         if !even_if_healthy && old.is_open() {
             match climb.journal.step("canary", || old.canary()) {
                 Ok(_) => return Ok(climb.report(Verdict::healthy())),
@@ -80,13 +80,11 @@ pub(crate) struct Climb<'a> {
     start: Instant,
 }
 
-impl<'a> From<&'a Arc<Generation>> for Climb<'a> {
-    fn from(old: &'a Arc<Generation>) -> Self {
-        Climb { old, journal: Journal::default(), teardown: None, start: Instant::now() }
+impl<'a> Climb<'a> {
+    pub fn new(old: &'a Arc<Generation>, journal: Journal) -> Self {
+        Climb { old, journal, teardown: None, start: Instant::now() }
     }
-}
 
-impl Climb<'_> {
     /// Makes the next generation. The old one may still have to be torn down afterwards.
     #[track_caller]
     pub fn successor(&mut self) -> Result<Owner> {
@@ -101,9 +99,7 @@ impl Climb<'_> {
             return Ok(next);
         }
         let made = if self.tear_down() || old.copy.is_some() {
-            let patience = Deadline::after(old.recipe.patience);
-            let is_passing = |error: &Error| error.code().is_some_and(|code| PASSING.contains(&code));
-            keep_trying(&old.recipe, &self.journal, |error| is_passing(error) && patience.check().is_ok())
+            old.recipe.make_patiently(&self.journal)
         } else {
             Err(Error::overdue(Overdue::StillRunning))
         };
@@ -138,6 +134,15 @@ impl Climb<'_> {
             teardown: self.teardown.clone(),
             time: self.start.elapsed(),
         }
+    }
+}
+
+impl Recipe {
+    /// As `make`, but waits for a device that is expected back.
+    pub fn make_patiently(&self, journal: &Journal) -> Result<Owner> {
+        let patience = Deadline::after(self.patience);
+        let is_passing = |error: &Error| error.code().is_some_and(|code| PASSING.contains(&code));
+        keep_trying(self, journal, |error| is_passing(error) && patience.check().is_ok())
     }
 }
 

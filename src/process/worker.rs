@@ -1,0 +1,271 @@
+//! A worker process, as its parent sees it.
+
+use super::channel::Frame;
+use super::message::{DriverChoice, Greeting, Reply, Request, SharedMemory};
+use super::{Child, Trouble, WorkersBuilder};
+use crate::device::Choice;
+use crate::report::Journal;
+use crate::resource::durable::Store;
+use crate::supervisor::{Attempt, Builder, Unit, exclusive};
+use crate::{Access, Action, Cause, Deadline, Device, Driver, Error, Fault, Inventory, OnTimeout};
+use crate::{Overdue, Recovery, Result, Teardown, Verdict, Version};
+use relight_sys::lock;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use std::any::Any;
+use std::panic::Location;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+/// Beyond a deadline and its grace, the time that a worker's own report of it may take.
+const REPORTING: Duration = Duration::from_millis(10);
+
+const PROOF_LIMIT: Duration = Duration::from_secs(10);
+
+pub(super) struct Worker {
+    line: Mutex<Line>,
+    device: Device,
+    version: Version,
+    may_kill: bool,
+    most_output_bytes: usize,
+    writable: Vec<Arc<Store>>,
+    end: OnceLock<(Arc<Fault>, Inventory)>,
+    /// Ends the wait of a job that is running when the worker is retired.
+    retiring: crate::Cancel,
+    is_retired: AtomicBool,
+}
+
+struct Line {
+    child: Child,
+    /// The wait for a reply was given up, and that reply is still to come.
+    is_owed: bool,
+}
+
+impl Builder for WorkersBuilder {
+    fn build(&self, lost: Option<&dyn Unit>, journal: &Journal) -> Result<Arc<dyn Unit>> {
+        let lost = lost.and_then(|unit| (unit as &dyn Any).downcast_ref::<Worker>());
+        if let Some(lost) = lost.filter(|lost| exclusive(&lost.device).is_some()) {
+            journal.extend(&lost.retire().steps);
+        }
+        let deadline = Deadline::after(self.start_limit).scope(Deadline::current);
+        let mut child = journal.step("spawn", || self.program.spawn(&self.service))?;
+        child.output_allowance = self.most_output_bytes;
+        let reply = self.greet(&mut child, lost, &deadline).map_err(|trouble| match trouble {
+            Trouble::Late(Error::Cancelled) => Error::Cancelled,
+            _ => worker_error(format!(
+                "the worker did not start: {}; check that main begins by offering the service {:?}",
+                child.obituary(&trouble),
+                self.service
+            )),
+        })?;
+        let (device, (major, minor)) = match reply {
+            Reply::Started { device, version, steps } => {
+                journal.extend(&steps);
+                (*device, version)
+            }
+            Reply::NoContext { verdict, steps } => {
+                journal.extend(&steps);
+                let time = steps.iter().map(|step| step.time).sum();
+                let report = Recovery { verdict, fault: None, steps, teardown: None, time };
+                return Err(Error::Unrecovered(Box::new(report)));
+            }
+            Reply::Failed { message, code } => {
+                return journal.step("set-up", || Err(Error::Worker { message, code }));
+            }
+            _ => return Err(worker_error("the worker broke the protocol; check its program")),
+        };
+        let writable = self.shared.iter().filter(|shared| shared.2 == Access::ReadWrite);
+        Ok(Arc::new(Worker {
+            line: Mutex::new(Line { child, is_owed: false }),
+            may_kill: !device.mps || self.kill_under_mps,
+            device,
+            version: Version { major, minor },
+            most_output_bytes: self.most_output_bytes,
+            writable: writable.map(|shared| shared.1.clone()).collect(),
+            end: OnceLock::new(),
+            retiring: crate::Cancel::new(),
+            is_retired: AtomicBool::new(false),
+        }))
+    }
+
+    fn driver(&self) -> &Driver {
+        &self.driver
+    }
+
+    fn diagnose(&self, error: &Error) -> Verdict {
+        match error {
+            Error::Unrecovered(report) if report.verdict.action != Action::NewProcess => report.verdict.clone(),
+            Error::Forked => self.driver.diagnose(error, crate::Isolation::Shared),
+            _ => Verdict::new(Action::Wait, error.code(), error.to_string(), "another worker is tried later"),
+        }
+    }
+}
+
+impl WorkersBuilder {
+    fn greet(&self, child: &mut Child, lost: Option<&Worker>, deadline: &Deadline) -> Result<Reply, Trouble> {
+        let describe = |(name, store, access): &(String, Arc<Store>, Access)| SharedMemory {
+            name: name.clone(),
+            bytes: store.bytes,
+            place: store.place.clone(),
+            may_write: *access == Access::ReadWrite && store.may_write,
+        };
+        let greeting = Greeting {
+            relight_version: env!("CARGO_PKG_VERSION").into(),
+            driver: DriverChoice::of(&self.driver),
+            device: lost.map_or(self.device.clone(), |lost| Choice::Uuid(lost.device.uuid.clone())),
+            sync_launches: self.sync_launches,
+            is_successor: lost.is_some(),
+            most_message_bytes: self.most_message_bytes,
+            shared: self.shared.iter().map(describe).collect(),
+        };
+        child.channel.stage(&greeting, &()).map_err(Trouble::Broken)?;
+        child.channel.most_bytes = self.most_message_bytes.max(1);
+        child.flush(deadline)?;
+        for (_, store, _) in &self.shared {
+            child.pass(std::os::fd::AsFd::as_fd(&store.descriptor), deadline)?;
+        }
+        Ok(reply_from(child, deadline)?.0)
+    }
+}
+
+fn worker_error(message: impl Into<String>) -> Error {
+    Error::Worker { message: message.into(), code: None }
+}
+
+fn reply_from(child: &mut Child, deadline: &Deadline) -> Result<(Reply, Frame), Trouble> {
+    let mut frame = child.receive(deadline)?;
+    let reply = frame.next().map_err(|why| Trouble::Broken(format!("it sent a broken message: {why}")))?;
+    Ok((reply, frame))
+}
+
+impl Worker {
+    pub fn run<R: DeserializeOwned>(&self, job: &str, arguments: &(impl Serialize + ?Sized)) -> Attempt<R> {
+        let own = Deadline::current();
+        let request = Request::Run { job: job.to_owned(), limit: own.remaining(), grace: own.grace };
+        // The worker keeps the deadline itself at first, so that a stop flag can save it.
+        let mut last_call = own.clone();
+        last_call.at = own.at.and_then(|at| at.checked_add(own.grace.saturating_add(REPORTING)));
+        match self.ask(&request, arguments, &last_call) {
+            Ok(Ok(mut frame)) => Attempt::Returned(frame.next().or_else(|why| {
+                Error::invalid(format!("the result of {job:?} is of another type ({why}); ask for that"))
+            })),
+            Ok(Err(panic)) => Attempt::Panicked(panic),
+            Err(error) => Attempt::Returned(Err(error)),
+        }
+    }
+
+    /// Returns the rest of the reply's frame, or the message of a panic.
+    fn ask(
+        &self,
+        request: &Request,
+        body: &(impl Serialize + ?Sized),
+        deadline: &Deadline,
+    ) -> Result<Result<Frame, String>> {
+        let deadline = &deadline.clone().or_cancel(&self.retiring);
+        let line = &mut *lock(&self.line);
+        if !self.is_healthy() {
+            return Err(self.fault().map_or(Error::Stale { fault: None }, Error::Lost));
+        }
+        line.child.output_allowance = self.most_output_bytes;
+        if line.is_owed {
+            self.hear(line, deadline).map(drop).or_else(|error| match error {
+                Error::Worker { .. } => Ok(()),
+                _ if self.is_healthy() && !line.is_owed => Ok(()),
+                error => Err(error),
+            })?;
+        }
+        if let Err(why) = line.child.channel.stage(request, body) {
+            return Error::invalid(format!("the job's input {why}; pass large data in durable memory"));
+        }
+        line.is_owed = true;
+        self.hear(line, deadline)
+    }
+
+    fn hear(&self, line: &mut Line, deadline: &Deadline) -> Result<Result<Frame, String>> {
+        let heard = line.child.flush(deadline).and_then(|()| reply_from(&mut line.child, deadline));
+        line.is_owed = heard.is_err();
+        let trouble = match heard {
+            Ok((Reply::Done, frame)) => return Ok(Ok(frame)),
+            Ok((Reply::Panicked(message), _)) => return Ok(Err(message)),
+            Ok((Reply::Failed { message, code }, _)) => return Err(Error::Worker { message, code }),
+            Ok((Reply::Lost { fault, ledger }, _)) => return Err(Error::Lost(self.lose(fault, ledger))),
+            Ok((Reply::Overdue(Overdue::Stopped), _)) => return Err(Error::overdue(Overdue::Stopped)),
+            Ok((Reply::Overdue(_), _)) | Err(Trouble::Late(Error::Timeout { .. })) => {
+                return Err(self.overdue(&mut line.child, deadline));
+            }
+            Err(Trouble::Late(_)) if self.retiring.is_cancelled() => return Err(Error::Stale { fault: None }),
+            Err(Trouble::Late(cancelled)) => return Err(cancelled),
+            Ok(_) => Trouble::Broken("it sent a message out of turn".into()),
+            Err(trouble) => trouble,
+        };
+        let fault = Fault::new(Cause::WorkerDied, None, &line.child.obituary(&trouble), Location::caller());
+        Err(Error::Lost(self.lose(Arc::new(fault), Inventory::default())))
+    }
+
+    fn overdue(&self, child: &mut Child, deadline: &Deadline) -> Error {
+        if !self.may_kill || deadline.on_timeout == OnTimeout::Leave {
+            return Error::overdue(Overdue::StillRunning);
+        }
+        let fault = Fault::new(Cause::Killed, None, "a deadline", Location::caller());
+        let fault = Some(self.lose(Arc::new(fault), Inventory::default()));
+        Error::Timeout { work: child.kill().map_or(Overdue::StillRunning, |_| Overdue::Killed), fault }
+    }
+
+    fn lose(&self, fault: Arc<Fault>, ledger: Inventory) -> Arc<Fault> {
+        self.writable.iter().for_each(|store| store.set_suspect(true));
+        self.end.get_or_init(|| (fault, ledger)).0.clone()
+    }
+}
+
+impl Unit for Worker {
+    fn is_healthy(&self) -> bool {
+        self.end.get().is_none() && !self.is_retired.load(SeqCst)
+    }
+
+    /// A worker that died while idle must not be held against the next job.
+    fn check_alive(&self) {
+        let Ok(mut line) = self.line.try_lock() else { return };
+        if self.is_healthy() && line.child.has_exited() {
+            let what = line.child.obituary(&Trouble::Closed);
+            self.lose(Arc::new(Fault::new(Cause::WorkerDied, None, &what, Location::caller())), Inventory::default());
+        }
+    }
+
+    fn fault(&self) -> Option<Arc<Fault>> {
+        self.end.get().map(|end| end.0.clone())
+    }
+
+    fn prove(&self) -> Result<()> {
+        self.ask(&Request::Prove, &(), &Deadline::after(PROOF_LIMIT)).map(drop)
+    }
+
+    fn settle(&self) -> Result<()> {
+        self.ask(&Request::Settle, &(), &Deadline::current()).map(drop)
+    }
+
+    fn retire(&self) -> Teardown {
+        self.is_retired.store(true, SeqCst);
+        self.retiring.cancel();
+        let (journal, mut line) = (Journal::default(), lock(&self.line));
+        if line.is_owed && self.end.get().is_none() {
+            self.writable.iter().for_each(|store| store.set_suspect(true));
+        }
+        let ended = journal.step("kill", || line.child.kill().ok_or(Error::overdue(Overdue::StillRunning)));
+        Teardown {
+            finished: ended.is_ok(),
+            inventory: self.describe().2,
+            steps: journal.steps(),
+            leaked: Vec::from_iter(ended.err().map(|_| "a worker that has not ended yet".into())),
+            ..Teardown::default()
+        }
+    }
+
+    fn describe(&self) -> (Device, Version, Inventory) {
+        (self.device.clone(), self.version, self.end.get().map(|end| end.1.clone()).unwrap_or_default())
+    }
+
+    fn standby_obstacle(&self) -> Option<&'static str> {
+        exclusive(&self.device)
+    }
+}

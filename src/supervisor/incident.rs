@@ -1,0 +1,243 @@
+//! Bundles that record why a job was blamed.
+
+use super::engine::{Engine, Unit};
+use super::{Health, Job};
+use crate::{Deadline, Device, Error, Fault, Inventory, Result, Step, Verdict, Version};
+use serde::{Deserialize, Serialize};
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
+
+const FORMAT: u32 = 1;
+const PREFIX: &str = "incident-";
+const UNFINISHED: &str = ".unfinished-incident-";
+const REPORT: &str = "incident.json";
+const INPUT: &str = "input.bin";
+const LONGEST_REPORT: u64 = 16 << 20;
+const LONGEST_NAME: usize = 4096;
+
+/// A folder of incident bundles. Each is a folder with `incident.json` and, if the job had
+/// input, `input.bin`. A bundle appears whole or not at all.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Incidents {
+    folder: PathBuf,
+    most_bundles: usize,
+    most_input_bytes: usize,
+}
+
+/// The report in a bundle.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Incident {
+    /// The version of the format: 1.
+    pub format: u32,
+    /// When it was written, in milliseconds since 1970.
+    pub unix_millis: u64,
+    /// The job's name, up to 4,096 characters.
+    pub job: String,
+    /// The error that the job was blamed for.
+    pub error: String,
+    /// The first fault, with its suspects and the driver's log, if the context was lost.
+    pub fault: Option<Arc<Fault>>,
+    /// What the ledger held.
+    pub ledger: Inventory,
+    /// The GPU.
+    pub device: Device,
+    /// Whether it happened on the simulator.
+    pub simulated: bool,
+    /// The driver's file.
+    pub library: String,
+    /// The driver's release, if known.
+    pub driver_release: Option<String>,
+    /// The driver's CUDA version.
+    pub cuda_version: String,
+    /// The version of relight.
+    pub relight_version: String,
+    /// The steps of the recovery that followed.
+    pub recovery: Vec<Step>,
+    /// Where that recovery ended.
+    pub verdict: Option<Verdict>,
+    /// The length of the job's input, if it had any.
+    pub input_bytes: Option<u64>,
+    /// How much of that is in the bundle.
+    pub saved_input_bytes: u64,
+    #[serde(skip)]
+    bundle: PathBuf,
+}
+
+impl Incidents {
+    /// Bundles go in `folder`, which is made when needed. The latest 20 are kept, each with up
+    /// to 64 MiB of input.
+    pub fn new(folder: impl Into<PathBuf>) -> Incidents {
+        Incidents { folder: folder.into(), most_bundles: 20, most_input_bytes: 64 << 20 }
+    }
+
+    /// How many bundles to keep: at least one.
+    pub fn most_bundles(self, count: usize) -> Incidents {
+        Incidents { most_bundles: count.max(1), ..self }
+    }
+
+    /// How much of a job's input to save. The report says if it was cut short.
+    pub fn most_input_bytes(self, most_input_bytes: usize) -> Incidents {
+        Incidents { most_input_bytes, ..self }
+    }
+
+    /// The bundles in the folder, oldest first.
+    ///
+    /// # Errors
+    /// If the folder exists and cannot be read.
+    pub fn list(&self) -> Result<Vec<PathBuf>> {
+        self.named(PREFIX).map_err(Error::system(format!("list {}", self.folder.display())))
+    }
+
+    fn named(&self, prefix: &str) -> io::Result<Vec<PathBuf>> {
+        let is_ours = |name: &str| {
+            let numbers = name.strip_prefix(prefix).map(|rest| rest.split('-').map(str::parse::<u128>));
+            numbers.is_some_and(|numbers| numbers.map(|number| number.is_ok()).eq([true; 3]))
+        };
+        let mut paths = Vec::new();
+        match fs::read_dir(&self.folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            entries => {
+                for entry in entries? {
+                    let entry = entry?;
+                    if entry.file_name().to_str().is_some_and(is_ours) && entry.file_type()?.is_dir() {
+                        paths.push(entry.path());
+                    }
+                }
+            }
+        }
+        paths.sort();
+        Ok(paths)
+    }
+
+    fn write(&self, incident: &Incident, input: Option<&[u8]>) -> io::Result<PathBuf> {
+        static SEQUENCE: AtomicU64 = AtomicU64::new(0);
+        let (time, sequence) = (incident.unix_millis, SEQUENCE.fetch_add(1, Relaxed));
+        let name = format!("{time:015}-{}-{sequence:08}", std::process::id());
+        let draft = self.folder.join(format!("{UNFINISHED}{name}"));
+        let bundle = self.folder.join(format!("{PREFIX}{name}"));
+        let save = |file, bytes: &[u8]| {
+            let mut file = File::create_new(draft.join(file))?;
+            file.write_all(bytes).and_then(|()| file.sync_all())
+        };
+        fs::create_dir_all(&draft)?;
+        save(REPORT, &serde_json::to_vec_pretty(incident)?)
+            .and_then(|()| input.map_or(Ok(()), |input| save(INPUT, input)))
+            .and_then(|()| fs::rename(&draft, &bundle))
+            .inspect_err(|_| remove(&draft))?;
+        self.prune(&bundle);
+        Ok(bundle)
+    }
+
+    fn prune(&self, newest: &Path) {
+        let mut bundles = self.named(PREFIX).unwrap_or_default();
+        bundles.retain(|bundle| bundle != newest);
+        bundles.iter().rev().skip(self.most_bundles - 1).for_each(|old| remove(old));
+        // Drafts of a process that died while writing.
+        for draft in self.named(UNFINISHED).unwrap_or_default() {
+            let age = draft.metadata().and_then(|it| it.modified()).ok().and_then(|at| at.elapsed().ok());
+            if age.is_some_and(|age| age > Duration::from_secs(3600)) {
+                remove(&draft);
+            }
+        }
+    }
+}
+
+/// Removes only what relight wrote, and so leaves any notes that someone has added.
+fn remove(bundle: &Path) {
+    let _ = [REPORT, INPUT].map(|file| fs::remove_file(bundle.join(file)));
+    let _ = fs::remove_dir(bundle);
+}
+
+impl Incident {
+    /// Reads a bundle, given its folder or its `incident.json`.
+    ///
+    /// # Errors
+    /// If it cannot be read, is over 16 MiB, is damaged, or is of a later format.
+    pub fn read(path: impl AsRef<Path>) -> Result<Incident> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        let path = path.as_ref();
+        let file = if path.is_dir() { path.join(REPORT) } else { path.to_owned() };
+        let name = file.display();
+        let bytes = read_up_to(&file, LONGEST_REPORT + 1)?;
+        if bytes.len() as u64 > LONGEST_REPORT {
+            return Error::invalid(format!("{name} is over 16 MiB, so no incident; check the path"));
+        }
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let damaged = |error| Error::Invalid(format!("{name} is not an incident ({error}); check the path"));
+        let Versioned { format } = serde_json::from_slice(text).map_err(damaged)?;
+        if format != FORMAT {
+            return Error::invalid(format!("{name} is of format {format}, not {FORMAT}; upgrade relight"));
+        }
+        let bundle = file.parent().unwrap_or(path).to_owned();
+        Ok(Incident { bundle, ..serde_json::from_slice(text).map_err(damaged)? })
+    }
+
+    /// The job's input, as far as it was saved, or `None` if it had none.
+    ///
+    /// # Errors
+    /// If `input.bin` cannot be read.
+    pub fn input(&self) -> Result<Option<Vec<u8>>> {
+        self.input_bytes.map(|_| read_up_to(&self.bundle.join(INPUT), self.saved_input_bytes)).transpose()
+    }
+}
+
+fn read_up_to(path: &Path, most: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let mut read = || match path.metadata()?.is_file() {
+        true => File::open(path)?.take(most).read_to_end(&mut bytes),
+        false => Err(io::Error::other("it is not a regular file")),
+    };
+    read().map_err(Error::system(format!("read {}", path.display())))?;
+    Ok(bytes)
+}
+
+type Evidence = (Device, Version, Inventory);
+
+impl Engine {
+    /// Must be taken before the unit is handed over for retirement.
+    pub(super) fn evidence(&self, unit: &dyn Unit, may_be_blamed: bool) -> Option<Evidence> {
+        (may_be_blamed && self.policy.incidents.is_some()).then(|| unit.describe())
+    }
+
+    pub(super) fn record(&self, job: &Job<'_>, error: &Error, evidence: Option<Evidence>) -> Option<PathBuf> {
+        let (incidents, (device, version, ledger)) = self.policy.incidents.as_ref().zip(evidence)?;
+        let patience = Deadline::current_or(Duration::from_secs(30));
+        let _ = self.await_state(&patience, |state| state.health() != Health::Recovering);
+        let recovery = self.lock().last_recovery.clone().filter(|recovery| {
+            recovery.fault.as_ref().zip(error.fault()).is_some_and(|(its, ours)| Arc::ptr_eq(its, ours))
+        });
+        let input = job.input.map(|input| &input[..input.len().min(incidents.most_input_bytes)]);
+        let driver = self.builder.driver();
+        let incident = Incident {
+            format: FORMAT,
+            unix_millis: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
+            job: job.name.chars().take(LONGEST_NAME).collect(),
+            error: error.to_string(),
+            fault: error.fault().cloned(),
+            ledger,
+            device,
+            simulated: driver.is_simulated(),
+            library: driver.path().to_string_lossy().into_owned(),
+            driver_release: driver.release().map(str::to_owned),
+            cuda_version: version.to_string(),
+            relight_version: env!("CARGO_PKG_VERSION").into(),
+            recovery: recovery.iter().flat_map(|recovery| recovery.steps.clone()).collect(),
+            verdict: recovery.map(|recovery| recovery.verdict.clone()),
+            input_bytes: job.input.map(|input| input.len() as u64),
+            saved_input_bytes: input.map_or(0, |input| input.len() as u64),
+            bundle: PathBuf::new(),
+        };
+        let folder = incidents.folder.display();
+        let written = incidents.write(&incident, input);
+        written.inspect_err(|error| tracing::error!(%error, %folder, "no incident was written")).ok()
+    }
+}

@@ -1,0 +1,92 @@
+//! What a supervisor does about faults.
+
+use super::Health;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(super) type OnHealth = Arc<dyn Fn(&Health) + Send + Sync>;
+
+/// How jobs are supervised, in process or in workers. By default there is no deadline, no retry
+/// and no standby, and the breaker opens after 30 recoveries in 10 s.
+#[derive(Clone)]
+#[must_use]
+pub struct Policy {
+    pub(super) deadline: Option<Duration>,
+    pub(super) retries: u32,
+    pub(super) standbys: usize,
+    pub(super) breaker: Option<(usize, Duration)>,
+    pub(super) cool_down: Duration,
+    pub(super) on_health: Option<OnHealth>,
+    #[cfg(feature = "serde")]
+    pub(super) incidents: Option<super::Incidents>,
+}
+
+impl Default for Policy {
+    fn default() -> Policy {
+        Policy {
+            deadline: None,
+            retries: 0,
+            standbys: 0,
+            breaker: Some((30, Duration::from_secs(10))),
+            cool_down: Duration::from_secs(5),
+            on_health: None,
+            #[cfg(feature = "serde")]
+            incidents: None,
+        }
+    }
+}
+
+impl Policy {
+    /// The default policy.
+    pub fn new() -> Policy {
+        Policy::default()
+    }
+
+    /// The time that each attempt at a job gets, unless the job has its own. Time spent waiting
+    /// for a recovery does not count.
+    pub fn deadline(self, limit: Duration) -> Policy {
+        Policy { deadline: Some(limit), ..self }
+    }
+
+    /// How many more times a job is tried after it has been blamed.
+    pub fn retries(self, retries: u32) -> Policy {
+        Policy { retries, ..self }
+    }
+
+    /// How many spare contexts to keep, with set-up done. One is swapped in at a fault, and
+    /// replaced in the background. Each costs a context's device memory, and what set-up takes.
+    pub fn standbys(self, standbys: usize) -> Policy {
+        Policy { standbys, ..self }
+    }
+
+    /// Stops using the GPU for one cool-down when more than `recoveries` are needed within
+    /// `window`. Meanwhile jobs fail at once, or fall back.
+    pub fn breaker(self, recoveries: usize, window: Duration) -> Policy {
+        Policy { breaker: Some((recoveries, window)), ..self }
+    }
+
+    /// Recovers however often it is needed, as a tuner or a fuzzer wants.
+    pub fn no_breaker(self) -> Policy {
+        Policy { breaker: None, ..self }
+    }
+
+    /// How long after the breaker opens, or a recovery fails, the GPU is tried again. The
+    /// default is 5 s.
+    pub fn cool_down(self, cool_down: Duration) -> Policy {
+        Policy { cool_down, ..self }
+    }
+
+    /// Calls `callback` each time the health changes. It should be quick, and run no jobs.
+    pub fn on_health(self, callback: impl Fn(&Health) + Send + Sync + 'static) -> Policy {
+        Policy { on_health: Some(Arc::new(callback)), ..self }
+    }
+
+    /// Writes a bundle each time a job is blamed. The job then returns only when the recovery
+    /// is over, so that its steps are in the bundle.
+    #[cfg(feature = "serde")]
+    pub fn incidents(self, incidents: super::Incidents) -> Policy {
+        Policy { incidents: Some(incidents), ..self }
+    }
+}
+
+crate::resource::debug_as!(Policy, deadline, retries, standbys, breaker, cool_down);
