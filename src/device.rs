@@ -83,7 +83,10 @@ impl Device {
                     }
                     present.push(device.uuid);
                 }
-                Error::invalid(format!("there is no GPU {uuid}; choose from {}", present.join(", ")))
+                Error::invalid(format!(
+                    "there is no GPU {uuid}; choose from {}",
+                    present.join(", ")
+                ))
             }
         }
     }

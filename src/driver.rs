@@ -146,11 +146,16 @@ impl Driver {
             unsafe { copy.retire() };
             return devices;
         }
-        Device::all(self.start_shared()?)
+        Device::all(self.shared_api()?)
     }
 
-    /// A failure is not remembered, since the next attempt may find the device.
-    pub(crate) fn start_shared(&self) -> Result<&Api> {
+    /// Starts the shared copy, and gives its functions for calls outside any context and its
+    /// gate. The copy then holds the GPU open for the life of the process.
+    ///
+    /// # Errors
+    /// If the driver cannot start. That is not remembered: the next attempt may find the device.
+    #[doc(alias = "cuInit")]
+    pub fn shared_api(&self) -> Result<&Api> {
         let api = self.source().api();
         start(api)?;
         self.loaded.started.store(true, SeqCst);

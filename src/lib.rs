@@ -46,10 +46,10 @@
 //! | `cuda-driver-sys` | handle conversions for programs built on that crate |
 //! | `cli` (default) | the `relight` program, and the first four above |
 
-#[cfg(feature = "cuda-driver-sys")]
-pub mod compat;
 #[cfg(all(feature = "process", target_os = "linux"))]
 mod checkup;
+#[cfg(feature = "cuda-driver-sys")]
+pub mod compat;
 mod context;
 mod deadline;
 mod device;

@@ -13,7 +13,8 @@ pub(crate) fn release_of(library: &Path) -> Option<String> {
 pub(crate) fn version_in(text: &str) -> Option<String> {
     let is_number = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
     let is_version = |word: &&str| {
-        word.split_once('.').is_some_and(|(branch, _)| branch.len() >= 3) && word.split('.').all(is_number)
+        word.split_once('.').is_some_and(|(branch, _)| branch.len() >= 3)
+            && word.split('.').all(is_number)
     };
     text.lines().next()?.split_whitespace().find(is_version).map(str::to_owned)
 }
@@ -24,7 +25,8 @@ mod tests {
 
     #[test]
     fn versions_are_found_in_both_modules_banners() {
-        let proprietary = "NVRM version: NVIDIA UNIX x86_64 Kernel Module  535.261.03  Sat Jun 14\n";
+        let proprietary =
+            "NVRM version: NVIDIA UNIX x86_64 Kernel Module  535.261.03  Sat Jun 14\n";
         let open = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  570.144  Release\r\n";
         assert_eq!(version_in(proprietary).as_deref(), Some("535.261.03"));
         assert_eq!(version_in(open).as_deref(), Some("570.144"));

@@ -14,7 +14,9 @@ impl Checkup {
     /// returns. Call it at the top of `main`.
     pub fn serve_if_child() {
         let Some(mut channel) = Channel::to_parent(ROLE) else { return };
-        if let Some(plan) = channel.await_frame().ok().and_then(|mut frame| frame.next::<Plan>().ok()) {
+        if let Some(plan) =
+            channel.await_frame().ok().and_then(|mut frame| frame.next::<Plan>().ok())
+        {
             let mut tell = |stage: Stage, found: &Diagnosis| {
                 let _ = channel.stage(&stage, found).map(|()| channel.flush_all());
             };
@@ -52,7 +54,10 @@ impl Checkup {
             child.flush(&deadline)?;
             loop {
                 let mut frame = child.receive(&deadline)?;
-                match (frame.next().map_err(Trouble::Broken)?, frame.next().map_err(Trouble::Broken)?) {
+                match (
+                    frame.next().map_err(Trouble::Broken)?,
+                    frame.next().map_err(Trouble::Broken)?,
+                ) {
                     (Stage::Finished, found) => return Ok(found),
                     so_far => latest = Some(so_far),
                 }
@@ -68,7 +73,9 @@ impl Checkup {
             (Some(so_far), _) => so_far,
             (None, Trouble::Late(_)) => (Stage::Loading, self.plan.opening()),
             (None, _) => {
-                return Error::invalid(format!("no probe ran: {end}; call Checkup::serve_if_child in main"));
+                return Error::invalid(format!(
+                    "no probe ran: {end}; call Checkup::serve_if_child in main"
+                ));
             }
         };
         let (doing, remedy) = match stage {
@@ -79,7 +86,9 @@ impl Checkup {
                 return Ok(found);
             }
             Stage::Loading => ("loading the library", "have the driver installed again"),
-            Stage::Starting => ("starting the driver", "have the kernel log checked, and the driver reloaded"),
+            Stage::Starting => {
+                ("starting the driver", "have the kernel log checked, and the driver reloaded")
+            }
             _ => ("running the canary", "have the kernel log checked; the GPU may need a reset"),
         };
         let reason = format!("the probe failed while {doing}: {end}");

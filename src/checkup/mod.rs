@@ -169,7 +169,10 @@ impl Plan {
     fn examine(&self, progress: &mut dyn FnMut(Stage, &Diagnosis)) -> Diagnosis {
         let mut found = self.opening();
         progress(Stage::Loading, &found);
-        let mut driver = match self.driver.load(#[cfg(feature = "sim")] &|_| {}) {
+        let mut driver = match self.driver.load(
+            #[cfg(feature = "sim")]
+            &|_| {},
+        ) {
             Ok(driver) => driver,
             Err(error) => {
                 if let Error::Load(LoadError::Stub { path, .. }) = &error {
@@ -199,7 +202,7 @@ impl Plan {
 
     fn devices(&self, driver: &Driver) -> Result<Vec<Device>> {
         use crate::device::Choice;
-        let api = driver.start_shared()?;
+        let api = driver.shared_api()?;
         let Some(which) = &self.device else { return Device::all(api) };
         let choice = which.parse().map_or_else(|_| Choice::Uuid(which.clone()), Choice::Ordinal);
         Ok(vec![Device::find(api, &choice)?.1])
@@ -214,12 +217,16 @@ fn examine_gpus(
     progress: &mut dyn FnMut(Stage, &Diagnosis),
 ) {
     let status_of = monitor(driver);
-    let on = |device: &Device, isolation| Context::builder(driver).device(device.ordinal).isolation(isolation);
+    let on = |device: &Device, isolation| {
+        Context::builder(driver).device(device.ordinal).isolation(isolation)
+    };
     for device in devices {
         progress(Stage::Context, found);
         let canary = on(&device, Isolation::Shared).build().and_then(|context| context.canary());
-        let situation = Situation { driver, isolation: Isolation::Shared, device: Some(&device), fault: None };
-        let mut verdict = canary.as_ref().map_or_else(|error| situation.verdict(error), |_| Verdict::healthy());
+        let situation =
+            Situation { driver, isolation: Isolation::Shared, device: Some(&device), fault: None };
+        let mut verdict =
+            canary.as_ref().map_or_else(|error| situation.verdict(error), |_| Verdict::healthy());
         let status = status_of(&device);
         if let Some(status) = &status {
             verdict = verdict.weigh(status);
@@ -242,7 +249,8 @@ fn examine_gpus(
         }
         progress(Stage::PrivateCopy, found);
         let gpu = &mut found.gpus[at];
-        let closed = on(&gpu.device, Isolation::Private).build().and_then(|context| context.close());
+        let closed =
+            on(&gpu.device, Isolation::Private).build().and_then(|context| context.close());
         gpu.private_copy_problem = match closed {
             Ok(teardown) if teardown.leaked.is_empty() => None,
             Ok(teardown) => Some(format!("retiring one leaves {}", teardown.leaked.join(", and "))),

@@ -95,7 +95,8 @@ impl ContextBuilder {
     /// Uses the device's primary context on the shared copy, as the runtime API does.
     #[doc(alias = "cuDevicePrimaryCtxRetain")]
     pub fn primary(self) -> Self {
-        ContextBuilder(Recipe { ownership: Ownership::Primary, ..self.0 }).isolation(Isolation::Shared)
+        ContextBuilder(Recipe { ownership: Ownership::Primary, ..self.0 })
+            .isolation(Isolation::Shared)
     }
 
     /// Adopts a host's context, for tracking, probes and verdicts. relight frees only what it

@@ -97,7 +97,19 @@ impl Generation {
             let (mut out, mut nonce) = (answers, nonce);
             let mut list = [(&raw mut out).cast(), (&raw mut nonce).cast()];
             let list = list.as_mut_ptr();
-            api.cuLaunchKernel(canary.0, blocks, 1, 1, THREADS, 1, 1, 0, stream.0, list, null_mut())?;
+            api.cuLaunchKernel(
+                canary.0,
+                blocks,
+                1,
+                1,
+                THREADS,
+                1,
+                1,
+                0,
+                stream.0,
+                list,
+                null_mut(),
+            )?;
             api.cuMemcpyDtoHAsync_v2(pages.as_mut_ptr().cast(), answers, pages.len(), stream.0)
         })?;
         self.poll(|api| service.is_idle(api))?;

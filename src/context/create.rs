@@ -66,7 +66,7 @@ impl Recipe {
         let opened = journal
             .step("init", || match &copy {
                 Some(copy) => driver::start(copy.api()).map(|()| copy.api()),
-                None => self.driver.start_shared(),
+                None => self.driver.shared_api(),
             })
             .and_then(|api| journal.step("create", || self.open(api)));
         let (raw, raw_device, device, version) = match opened {

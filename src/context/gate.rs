@@ -248,7 +248,8 @@ impl Generation {
                 continue;
             };
             // SAFETY: the stream lives as long as its generation.
-            let query = sibling.call(|api| Ok(is_ready(unsafe { api.cuStreamQuery(service.stream.0) })));
+            let query =
+                sibling.call(|api| Ok(is_ready(unsafe { api.cuStreamQuery(service.stream.0) })));
             if matches!(query, Ok(Err(_))) && sibling.latch_shared(fault.clone()).1 {
                 sibling.announce(fault);
             }

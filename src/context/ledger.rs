@@ -179,7 +179,11 @@ impl Generation {
     #[inline]
     #[track_caller]
     pub fn make_room(&self) -> Result<()> {
-        if self.ledger.deferred_weight.load(SeqCst) > MOST_DEFERRED { self.reclaim() } else { Ok(()) }
+        if self.ledger.deferred_weight.load(SeqCst) > MOST_DEFERRED {
+            self.reclaim()
+        } else {
+            Ok(())
+        }
     }
 
     /// Releases what remains of the first `dropped` objects. All work that was queued when they

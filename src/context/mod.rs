@@ -73,7 +73,11 @@ impl Context {
     pub(crate) fn of(generation: Owner) -> Context {
         let beacon = Arc::new(Beacon::new(generation.recipe.on_fault.clone()));
         light(&beacon, &generation);
-        Context(Arc::new(Shared { beacon, current: RwLock::new(generation), changing: Mutex::new(()) }))
+        Context(Arc::new(Shared {
+            beacon,
+            current: RwLock::new(generation),
+            changing: Mutex::new(()),
+        }))
     }
 
     /// Puts `next` in place of the current generation, which is returned.

@@ -29,9 +29,9 @@ impl Generation {
         let pages = Arc::new(pages);
         let (host, bytes) = (pages.as_mut_ptr().cast(), pages.len());
         let (handle, ()) = self.create_blocking(|api| {
-                // SAFETY: the ledger keeps the pages mapped for as long as they are registered.
-                unsafe { api.cuMemHostRegister_v2(host, bytes, CU_MEMHOSTREGISTER_DEVICEMAP) }?;
-                Ok((Object::Pinned { pages: pages.clone(), _keepsake: keepsake }, ()))
+            // SAFETY: the ledger keeps the pages mapped for as long as they are registered.
+            unsafe { api.cuMemHostRegister_v2(host, bytes, CU_MEMHOSTREGISTER_DEVICEMAP) }?;
+            Ok((Object::Pinned { pages: pages.clone(), _keepsake: keepsake }, ()))
         })?;
         let mut address = 0;
         // SAFETY: the pages are registered.

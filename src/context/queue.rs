@@ -183,7 +183,9 @@ impl Queue {
         let limit = self.paced.load(SeqCst).saturating_sub(PACE);
         let mut markers = match Deadline::current().lock(&self.markers) {
             Ok(markers) => markers,
-            Err(error) => return Err(self.generation().escalate(error, std::slice::from_ref(self))),
+            Err(error) => {
+                return Err(self.generation().escalate(error, std::slice::from_ref(self)));
+            }
         };
         let position = self.position();
         if position < self.paced.load(SeqCst) + PACE {
@@ -206,7 +208,8 @@ impl Queue {
     #[track_caller]
     pub fn record(&self, marker: &Marker) -> Result<()> {
         // SAFETY: both are alive in this generation.
-        self.generation().call_blocking(|api| unsafe { api.cuEventRecord(marker.raw.0, self.raw.0) })
+        self.generation()
+            .call_blocking(|api| unsafe { api.cuEventRecord(marker.raw.0, self.raw.0) })
     }
 
     /// Asks the driver whether the stream is idle.

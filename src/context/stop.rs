@@ -24,7 +24,8 @@ impl Queue {
         if self.stops.load(SeqCst).is_multiple_of(2) == raised {
             self.stops.fetch_add(1, SeqCst);
             // SAFETY: the page is aligned and alive, and the host touches it only here.
-            unsafe { AtomicU32::from_ptr(flag.pages.as_mut_ptr().cast()) }.store(raised.into(), SeqCst);
+            unsafe { AtomicU32::from_ptr(flag.pages.as_mut_ptr().cast()) }
+                .store(raised.into(), SeqCst);
         }
     }
 }

@@ -49,7 +49,9 @@ impl Generation {
             journal: journal.clone(),
             site,
             // Half the time is for running work to end by itself.
-            patience: deadline.remaining().map_or(Deadline::never(), |left| Deadline::after(left / 2)),
+            patience: deadline
+                .remaining()
+                .map_or(Deadline::never(), |left| Deadline::after(left / 2)),
             report: report.clone(),
         };
         let mut task = Task::spawn("relight-teardown", move |caller| undertaker.run(caller));
@@ -92,7 +94,8 @@ impl Undertaker {
         let is_empty = || Ok(turnstile.state().is_empty().then_some(()));
         if self.generation.may_kill() {
             let is_healthy = self.generation.fault().is_none();
-            let patience = if is_healthy { self.patience.clone() } else { Deadline::after(BLOCKED) };
+            let patience =
+                if is_healthy { self.patience.clone() } else { Deadline::after(BLOCKED) };
             if turnstile.state().is_cut() || patience.poll(is_empty).is_err() {
                 self.kill();
             }
@@ -105,10 +108,11 @@ impl Undertaker {
     }
 
     fn kill(&self) {
-        let _ = self.journal.step("cut-off", || match self.generation.kill("teardown", self.site) {
-            true => Ok(()),
-            false => Err(Error::overdue(Overdue::StillRunning)),
-        });
+        let _ =
+            self.journal.step("cut-off", || match self.generation.kill("teardown", self.site) {
+                true => Ok(()),
+                false => Err(Error::overdue(Overdue::StillRunning)),
+            });
     }
 
     fn is_cut(&self) -> bool {
@@ -159,7 +163,8 @@ impl Undertaker {
             })
         };
         let mut wait = |query: &dyn Fn() -> Result<bool, CallError>| {
-            let mut look = || Ok((self.is_cut() || is_over(query().or_else(|_| query()))).then_some(()));
+            let mut look =
+                || Ok((self.is_cut() || is_over(query().or_else(|_| query()))).then_some(()));
             if self.patience.poll(&mut look).is_err() {
                 if generation.may_kill() {
                     self.kill();
@@ -243,7 +248,9 @@ impl Undertaker {
         let left = super::object::take_stock(remains.iter());
         self.report.leaked_device_bytes = left.device_bytes;
         for (kind, count) in left.objects {
-            self.report.leaked.push(format!("{count} of kind {kind}, which the driver would not free"));
+            self.report
+                .leaked
+                .push(format!("{count} of kind {kind}, which the driver would not free"));
         }
         for object in remains {
             // The device may still write to pages that stay registered.

@@ -6,7 +6,9 @@ use std::io;
 pub(super) fn for_code(code: Code) -> &'static str {
     match code {
         Code::OUT_OF_MEMORY => "free some device memory, or ask for less",
-        Code::NO_BINARY_FOR_GPU => "the image is for another architecture, so rebuild it or use PTX",
+        Code::NO_BINARY_FOR_GPU => {
+            "the image is for another architecture, so rebuild it or use PTX"
+        }
         Code::INVALID_PTX | Code::INVALID_IMAGE => "correct the image",
         Code::UNSUPPORTED_PTX_VERSION => "lower the PTX version, or upgrade the driver",
         Code::NOT_FOUND => "check the name, which is mangled in C++ without extern \"C\"",

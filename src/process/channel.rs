@@ -52,7 +52,13 @@ impl Frame {
 
 impl Channel {
     pub fn new(socket: OwnedFd) -> Channel {
-        Channel { socket, most_bytes: LEAST_LIMIT, incoming: Vec::new(), outgoing: Vec::new(), sent: 0 }
+        Channel {
+            socket,
+            most_bytes: LEAST_LIMIT,
+            incoming: Vec::new(),
+            outgoing: Vec::new(),
+            sent: 0,
+        }
     }
 
     pub fn socket(&self) -> BorrowedFd<'_> {
@@ -60,17 +66,23 @@ impl Channel {
     }
 
     /// Makes the next frame to send. After an error there is none.
-    pub fn stage(&mut self, head: &impl Serialize, body: &(impl Serialize + ?Sized)) -> Result<(), String> {
+    pub fn stage(
+        &mut self,
+        head: &impl Serialize,
+        body: &(impl Serialize + ?Sized),
+    ) -> Result<(), String> {
         let mut frame = std::mem::take(&mut self.outgoing);
         self.sent = 0;
         frame.clear();
         frame.extend([0; HEADER]);
         ciborium::into_writer(head, &mut frame).map_err(|error| error.to_string())?;
         let before = frame.len();
-        ciborium::into_writer(body, &mut frame).map_err(|error| format!("cannot be encoded ({error})"))?;
+        ciborium::into_writer(body, &mut frame)
+            .map_err(|error| format!("cannot be encoded ({error})"))?;
         let (bytes, most) = (frame.len() - before, self.most_bytes);
         let length = u32::try_from(frame.len() - HEADER).ok().filter(|_| bytes <= most);
-        let length = length.ok_or_else(|| format!("takes {bytes} bytes, over the limit of {most}"))?;
+        let length =
+            length.ok_or_else(|| format!("takes {bytes} bytes, over the limit of {most}"))?;
         frame[..HEADER].copy_from_slice(&length.to_le_bytes());
         self.outgoing = frame;
         Ok(())
@@ -93,7 +105,8 @@ impl Channel {
     /// bytes that really arrive.
     pub fn receive(&mut self) -> Result<Option<Frame>, Trouble> {
         loop {
-            let announced = self.incoming.first_chunk().map(|&header| u32::from_le_bytes(header) as usize);
+            let announced =
+                self.incoming.first_chunk().map(|&header| u32::from_le_bytes(header) as usize);
             let most = self.most_bytes.saturating_add(LEAST_LIMIT);
             if let Some(bytes) = announced.filter(|&bytes| bytes > most) {
                 return Err(Trouble::Broken(format!("it announced a message of {bytes} bytes")));
@@ -146,7 +159,9 @@ impl Channel {
             Ok(_) => Ok(true),
             Err(Errno::AGAIN | Errno::INTR) => Ok(false),
             Err(Errno::PIPE | Errno::CONNRESET) => Err(Trouble::Closed),
-            Err(error) => Err(Trouble::Broken(format!("it could not be sent a descriptor: {error}"))),
+            Err(error) => {
+                Err(Trouble::Broken(format!("it could not be sent a descriptor: {error}")))
+            }
         }
     }
 
@@ -154,7 +169,12 @@ impl Channel {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut extra = net::RecvAncillaryBuffer::new(&mut space);
         rustix::io::retry_on_intr(|| {
-            net::recvmsg(&self.socket, &mut [IoSliceMut::new(&mut [0])], &mut extra, RecvFlags::CMSG_CLOEXEC)
+            net::recvmsg(
+                &self.socket,
+                &mut [IoSliceMut::new(&mut [0])],
+                &mut extra,
+                RecvFlags::CMSG_CLOEXEC,
+            )
         })
         .ok()?;
         extra.drain().find_map(|message| match message {

@@ -51,7 +51,8 @@ static IS_SERVING: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool
 
 impl Program {
     pub fn spawn(&self, role_name: &str) -> Result<Child> {
-        if let Some(role) = role().filter(|_| !IS_SERVING.load(std::sync::atomic::Ordering::SeqCst)) {
+        if let Some(role) = role().filter(|_| !IS_SERVING.load(std::sync::atomic::Ordering::SeqCst))
+        {
             // Going on would start children without end.
             return Error::invalid(format!(
                 "this process was started to serve {role:?}; offer that at the top of main"
@@ -80,7 +81,12 @@ impl Program {
                 .process_group(0)
                 .spawn()?;
             let channel = Channel::new(ours.into());
-            Ok(Child { process: Some(process), channel, output: Some(output), output_allowance: 1 << 20 })
+            Ok(Child {
+                process: Some(process),
+                channel,
+                output: Some(output),
+                output_allowance: 1 << 20,
+            })
         };
         start().map_err(Error::system("start a worker process"))
     }
@@ -99,7 +105,9 @@ impl Channel {
             std::thread::Builder::new().name("relight-orphan".into()).spawn(move || {
                 // A fork of the parent may keep the socket open, so its number is watched too.
                 let pause = Some(Duration::from_millis(200));
-                while await_any([(watched.as_fd(), PollFlags::RDHUP)], pause) == [false] && parent_id() == parent {}
+                while await_any([(watched.as_fd(), PollFlags::RDHUP)], pause) == [false]
+                    && parent_id() == parent
+                {}
                 leave()
             })?;
             std::io::Result::Ok(Channel::new(socket))
@@ -124,7 +132,9 @@ impl Child {
     }
 
     pub fn pass(&mut self, descriptor: BorrowedFd<'_>, deadline: &Deadline) -> Result<(), Trouble> {
-        self.attend(deadline, PollFlags::OUT, |channel| Ok(channel.send_descriptor(descriptor)?.then_some(())))
+        self.attend(deadline, PollFlags::OUT, |channel| {
+            Ok(channel.send_descriptor(descriptor)?.then_some(()))
+        })
     }
 
     pub fn receive(&mut self, deadline: &Deadline) -> Result<Frame, Trouble> {
@@ -145,7 +155,11 @@ impl Child {
                 return Ok(done);
             }
             deadline.check().map_err(Trouble::Late)?;
-            let pause = if start.elapsed() < SPIN { Duration::ZERO } else { SLICE.min(deadline.remaining().unwrap_or(SLICE)) };
+            let pause = if start.elapsed() < SPIN {
+                Duration::ZERO
+            } else {
+                SLICE.min(deadline.remaining().unwrap_or(SLICE))
+            };
             let socket = (self.channel.socket(), events);
             let output = self.output.as_ref().map_or(socket, |pipe| (pipe.as_fd(), PollFlags::IN));
             let [has_news, has_output] = await_any([socket, output], Some(pause));
@@ -175,7 +189,10 @@ impl Child {
     pub fn has_exited(&self) -> bool {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         self.process.as_ref().is_none_or(|process| {
-            !matches!(rustix::process::waitid(WaitId::Pid(Pid::from_child(process)), options), Ok(None))
+            !matches!(
+                rustix::process::waitid(WaitId::Pid(Pid::from_child(process)), options),
+                Ok(None)
+            )
         })
     }
 
@@ -190,7 +207,9 @@ impl Child {
             Err(error) => Ok(Some(error.to_string())),
         });
         if ended.is_err() {
-            let _ = std::thread::Builder::new().name("relight-reaper".into()).spawn(move || process.wait());
+            let _ = std::thread::Builder::new()
+                .name("relight-reaper".into())
+                .spawn(move || process.wait());
         }
         // Its last words, such as a panic's message.
         if let Some(pipe) = &self.output
@@ -205,7 +224,8 @@ impl Child {
     pub fn obituary(&mut self, trouble: &Trouble) -> String {
         if matches!(trouble, Trouble::Closed) {
             // Its own exit status says more than that of a kill would.
-            let _ = Deadline::after(Duration::from_millis(500)).poll(|| Ok(self.has_exited().then_some(())));
+            let _ = Deadline::after(Duration::from_millis(500))
+                .poll(|| Ok(self.has_exited().then_some(())));
         }
         let status = self.kill().unwrap_or_else(|| "it is not gone yet".into());
         match trouble {

@@ -26,7 +26,10 @@ impl DriverChoice {
         }
     }
 
-    pub fn load(&self, #[cfg(feature = "sim")] prepare: &dyn Fn(&relight_sim::Sim)) -> Result<Driver> {
+    pub fn load(
+        &self,
+        #[cfg(feature = "sim")] prepare: &dyn Fn(&relight_sim::Sim),
+    ) -> Result<Driver> {
         match self {
             DriverChoice::Search => Driver::load(),
             // SAFETY: the path is of a `Driver`, or came through an unsafe function.
@@ -67,19 +70,36 @@ pub(super) struct SharedMemory {
 #[derive(Serialize, Deserialize)]
 pub(super) enum Request {
     /// Its arguments follow in the same frame.
-    Run { job: String, limit: Option<Duration>, grace: Duration },
+    Run {
+        job: String,
+        limit: Option<Duration>,
+        grace: Duration,
+    },
     Prove,
     Settle,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Reply {
-    Started { device: Box<Device>, version: (u32, u32), steps: Vec<Step> },
-    NoContext { verdict: Verdict, steps: Vec<Step> },
+    Started {
+        device: Box<Device>,
+        version: (u32, u32),
+        steps: Vec<Step>,
+    },
+    NoContext {
+        verdict: Verdict,
+        steps: Vec<Step>,
+    },
     /// A job's result follows in the same frame.
     Done,
-    Failed { message: String, code: Option<Code> },
+    Failed {
+        message: String,
+        code: Option<Code>,
+    },
     Panicked(String),
     Overdue(Overdue),
-    Lost { fault: Arc<Fault>, ledger: Inventory },
+    Lost {
+        fault: Arc<Fault>,
+        ledger: Inventory,
+    },
 }

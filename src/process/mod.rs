@@ -163,7 +163,12 @@ impl WorkersBuilder {
     }
 
     /// Passes durable device memory to every worker, by descriptor. See [`Start::buffer`].
-    pub fn share_buffer<T>(mut self, name: &str, memory: &DurableBuffer<T>, access: Access) -> Self {
+    pub fn share_buffer<T>(
+        mut self,
+        name: &str,
+        memory: &DurableBuffer<T>,
+        access: Access,
+    ) -> Self {
         self.shared.push((name.to_owned(), memory.store.clone(), access));
         self
     }

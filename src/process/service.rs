@@ -75,7 +75,9 @@ impl Start {
         match self.shared.get(name) {
             Some(store) if store.bytes.is_multiple_of(size_of::<T>()) => Ok(store.clone()),
             Some(_) => Error::invalid(format!("{name:?} is of another type; ask for the parent's")),
-            None => Error::invalid(format!("nothing is shared as {name:?}; share it in the parent")),
+            None => {
+                Error::invalid(format!("nothing is shared as {name:?}; share it in the parent"))
+            }
         }
     }
 }
@@ -99,14 +101,19 @@ impl<'a, S> Service<'a, S> {
         name: &'a str,
         mut work: impl FnMut(&Context, &S, A) -> Result<R> + 'a,
     ) -> Self {
-        let handler = move |context: &Context, state: &S, mut frame: Frame, channel: &mut Channel| {
-            let arguments = frame.next().or_else(|why| {
-                Error::invalid(format!("the arguments of {name:?} are of another type ({why}); pass that"))
-            })?;
-            channel.stage(&Reply::Done, &work(context, state, arguments)?).or_else(|why| {
-                Error::invalid(format!("the result of {name:?} {why}; pass large data in durable memory"))
-            })
-        };
+        let handler =
+            move |context: &Context, state: &S, mut frame: Frame, channel: &mut Channel| {
+                let arguments = frame.next().or_else(|why| {
+                    Error::invalid(format!(
+                        "the arguments of {name:?} are of another type ({why}); pass that"
+                    ))
+                })?;
+                channel.stage(&Reply::Done, &work(context, state, arguments)?).or_else(|why| {
+                    Error::invalid(format!(
+                        "the result of {name:?} {why}; pass large data in durable memory"
+                    ))
+                })
+            };
         self.jobs.insert(name, Box::new(handler));
         self
     }
@@ -158,21 +165,32 @@ impl<'a, S> Service<'a, S> {
             let mut start = Start { context: context.clone(), shared: HashMap::new() };
             for memory in &greeting.shared {
                 let Some(descriptor) = channel.await_descriptor() else {
-                    return Error::invalid("shared memory did not arrive; raise the limit on open files");
+                    return Error::invalid(
+                        "shared memory did not arrive; raise the limit on open files",
+                    );
                 };
-                let store = Store::new(descriptor, memory.bytes, memory.place.clone(), memory.may_write);
+                let store =
+                    Store::new(descriptor, memory.bytes, memory.place.clone(), memory.may_write);
                 start.shared.insert(memory.name.clone(), store);
             }
             let set_up = set_up.ok_or(Error::Stale { fault: None })?;
-            let state = catch_unwind(AssertUnwindSafe(|| set_up(&start))).unwrap_or_else(|panic| {
-                Error::invalid(format!("set-up panicked ({}); correct it", panic_message(&*panic)))
-            })?;
+            let state =
+                catch_unwind(AssertUnwindSafe(|| set_up(&start))).unwrap_or_else(|panic| {
+                    Error::invalid(format!(
+                        "set-up panicked ({}); correct it",
+                        panic_message(&*panic)
+                    ))
+                })?;
             finish(&context).map(|()| state)
         });
         match state {
             Ok(state) => {
                 let (device, version) = (Box::new(context.device()), context.driver_version());
-                let reply = Reply::Started { device, version: (version.major, version.minor), steps: journal.steps() };
+                let reply = Reply::Started {
+                    device,
+                    version: (version.major, version.minor),
+                    steps: journal.steps(),
+                };
                 (reply, Some((context, state)))
             }
             Err(error) => (failed(&error), None),
@@ -181,20 +199,37 @@ impl<'a, S> Service<'a, S> {
 
     fn open(&self, greeting: &Greeting, journal: &Journal) -> Result<Context> {
         if greeting.relight_version != env!("CARGO_PKG_VERSION") {
-            return Error::invalid("the worker has another version of relight; build both together");
+            return Error::invalid(
+                "the worker has another version of relight; build both together",
+            );
         }
-        let driver = greeting.driver.load(#[cfg(feature = "sim")] &*self.prepare)?;
-        let mut recipe = Context::builder(&driver).primary().sync_launches(greeting.sync_launches).0;
+        let driver = greeting.driver.load(
+            #[cfg(feature = "sim")]
+            &*self.prepare,
+        )?;
+        let mut recipe =
+            Context::builder(&driver).primary().sync_launches(greeting.sync_launches).0;
         recipe.device = greeting.device.clone();
-        let made = if greeting.is_successor { recipe.make_patiently(journal) } else { recipe.make(journal) };
+        let made = if greeting.is_successor {
+            recipe.make_patiently(journal)
+        } else {
+            recipe.make(journal)
+        };
         let context = Context::of(made.map_err(|error| {
             let verdict = driver.diagnose(&error, Isolation::Shared);
             let (steps, time) = (journal.steps(), Default::default());
-            Error::Unrecovered(Box::new(crate::Recovery { verdict, fault: None, steps, teardown: None, time }))
+            Error::Unrecovered(Box::new(crate::Recovery {
+                verdict,
+                fault: None,
+                steps,
+                teardown: None,
+                time,
+            }))
         })?);
         // SAFETY: the context lives as long as the process. This is outside the gate, which would
         // put the thread's former context back.
-        unsafe { driver.source().api().cuCtxSetCurrent(context.as_raw()?) }.map_err(Error::unjudged)?;
+        unsafe { driver.source().api().cuCtxSetCurrent(context.as_raw()?) }
+            .map_err(Error::unjudged)?;
         Ok(context)
     }
 
@@ -218,10 +253,13 @@ impl<'a, S> Service<'a, S> {
                     return Some(Reply::Failed { message, code: None });
                 };
                 limit.map_or(Deadline::never(), Deadline::after).grace(grace).scope(|| {
-                    match catch_unwind(AssertUnwindSafe(|| handler(context, state, frame, channel))) {
+                    match catch_unwind(AssertUnwindSafe(|| handler(context, state, frame, channel)))
+                    {
                         Ok(Err(error @ Error::Timeout { .. })) => Ok(Err(error)),
                         Ok(returned) => Ok(finish(context).and(returned).map(|()| None)),
-                        Err(panic) => finish(context).map_or_else(|error| Ok(Err(error)), |()| Err(panic)),
+                        Err(panic) => {
+                            finish(context).map_or_else(|error| Ok(Err(error)), |()| Err(panic))
+                        }
                     }
                 })
             }

@@ -95,15 +95,27 @@ impl Builder for WorkersBuilder {
 
     fn diagnose(&self, error: &Error) -> Verdict {
         match error {
-            Error::Unrecovered(report) if report.verdict.action != Action::NewProcess => report.verdict.clone(),
+            Error::Unrecovered(report) if report.verdict.action != Action::NewProcess => {
+                report.verdict.clone()
+            }
             Error::Forked => self.driver.diagnose(error, crate::Isolation::Shared),
-            _ => Verdict::new(Action::Wait, error.code(), error.to_string(), "another worker is tried later"),
+            _ => Verdict::new(
+                Action::Wait,
+                error.code(),
+                error.to_string(),
+                "another worker is tried later",
+            ),
         }
     }
 }
 
 impl WorkersBuilder {
-    fn greet(&self, child: &mut Child, lost: Option<&Worker>, deadline: &Deadline) -> Result<Reply, Trouble> {
+    fn greet(
+        &self,
+        child: &mut Child,
+        lost: Option<&Worker>,
+        deadline: &Deadline,
+    ) -> Result<Reply, Trouble> {
         let describe = |(name, store, access): &(String, Arc<Store>, Access)| SharedMemory {
             name: name.clone(),
             bytes: store.bytes,
@@ -135,20 +147,28 @@ fn worker_error(message: impl Into<String>) -> Error {
 
 fn reply_from(child: &mut Child, deadline: &Deadline) -> Result<(Reply, Frame), Trouble> {
     let mut frame = child.receive(deadline)?;
-    let reply = frame.next().map_err(|why| Trouble::Broken(format!("it sent a broken message: {why}")))?;
+    let reply =
+        frame.next().map_err(|why| Trouble::Broken(format!("it sent a broken message: {why}")))?;
     Ok((reply, frame))
 }
 
 impl Worker {
-    pub fn run<R: DeserializeOwned>(&self, job: &str, arguments: &(impl Serialize + ?Sized)) -> Attempt<R> {
+    pub fn run<R: DeserializeOwned>(
+        &self,
+        job: &str,
+        arguments: &(impl Serialize + ?Sized),
+    ) -> Attempt<R> {
         let own = Deadline::current();
-        let request = Request::Run { job: job.to_owned(), limit: own.remaining(), grace: own.grace };
+        let request =
+            Request::Run { job: job.to_owned(), limit: own.remaining(), grace: own.grace };
         // The worker keeps the deadline itself at first, so that a stop flag can save it.
         let mut last_call = own.clone();
         last_call.at = own.at.and_then(|at| at.checked_add(own.grace.saturating_add(REPORTING)));
         match self.ask(&request, arguments, &last_call) {
             Ok(Ok(mut frame)) => Attempt::Returned(frame.next().or_else(|why| {
-                Error::invalid(format!("the result of {job:?} is of another type ({why}); ask for that"))
+                Error::invalid(format!(
+                    "the result of {job:?} is of another type ({why}); ask for that"
+                ))
             })),
             Ok(Err(panic)) => Attempt::Panicked(panic),
             Err(error) => Attempt::Returned(Err(error)),
@@ -176,7 +196,9 @@ impl Worker {
             })?;
         }
         if let Err(why) = line.child.channel.stage(request, body) {
-            return Error::invalid(format!("the job's input {why}; pass large data in durable memory"));
+            return Error::invalid(format!(
+                "the job's input {why}; pass large data in durable memory"
+            ));
         }
         line.is_owed = true;
         self.hear(line, deadline)
@@ -188,18 +210,27 @@ impl Worker {
         let trouble = match heard {
             Ok((Reply::Done, frame)) => return Ok(Ok(frame)),
             Ok((Reply::Panicked(message), _)) => return Ok(Err(message)),
-            Ok((Reply::Failed { message, code }, _)) => return Err(Error::Worker { message, code }),
-            Ok((Reply::Lost { fault, ledger }, _)) => return Err(Error::Lost(self.lose(fault, ledger))),
-            Ok((Reply::Overdue(Overdue::Stopped), _)) => return Err(Error::overdue(Overdue::Stopped)),
+            Ok((Reply::Failed { message, code }, _)) => {
+                return Err(Error::Worker { message, code });
+            }
+            Ok((Reply::Lost { fault, ledger }, _)) => {
+                return Err(Error::Lost(self.lose(fault, ledger)));
+            }
+            Ok((Reply::Overdue(Overdue::Stopped), _)) => {
+                return Err(Error::overdue(Overdue::Stopped));
+            }
             Ok((Reply::Overdue(_), _)) | Err(Trouble::Late(Error::Timeout { .. })) => {
                 return Err(self.overdue(&mut line.child, deadline));
             }
-            Err(Trouble::Late(_)) if self.retiring.is_cancelled() => return Err(Error::Stale { fault: None }),
+            Err(Trouble::Late(_)) if self.retiring.is_cancelled() => {
+                return Err(Error::Stale { fault: None });
+            }
             Err(Trouble::Late(cancelled)) => return Err(cancelled),
             Ok(_) => Trouble::Broken("it sent a message out of turn".into()),
             Err(trouble) => trouble,
         };
-        let fault = Fault::new(Cause::WorkerDied, None, &line.child.obituary(&trouble), Location::caller());
+        let fault =
+            Fault::new(Cause::WorkerDied, None, &line.child.obituary(&trouble), Location::caller());
         Err(Error::Lost(self.lose(Arc::new(fault), Inventory::default())))
     }
 
@@ -209,7 +240,10 @@ impl Worker {
         }
         let fault = Fault::new(Cause::Killed, None, "a deadline", Location::caller());
         let fault = Some(self.lose(Arc::new(fault), Inventory::default()));
-        Error::Timeout { work: child.kill().map_or(Overdue::StillRunning, |_| Overdue::Killed), fault }
+        Error::Timeout {
+            work: child.kill().map_or(Overdue::StillRunning, |_| Overdue::Killed),
+            fault,
+        }
     }
 
     fn lose(&self, fault: Arc<Fault>, ledger: Inventory) -> Arc<Fault> {
@@ -228,7 +262,10 @@ impl Unit for Worker {
         let Ok(mut line) = self.line.try_lock() else { return };
         if self.is_healthy() && line.child.has_exited() {
             let what = line.child.obituary(&Trouble::Closed);
-            self.lose(Arc::new(Fault::new(Cause::WorkerDied, None, &what, Location::caller())), Inventory::default());
+            self.lose(
+                Arc::new(Fault::new(Cause::WorkerDied, None, &what, Location::caller())),
+                Inventory::default(),
+            );
         }
     }
 
@@ -251,7 +288,8 @@ impl Unit for Worker {
         if line.is_owed && self.end.get().is_none() {
             self.writable.iter().for_each(|store| store.set_suspect(true));
         }
-        let ended = journal.step("kill", || line.child.kill().ok_or(Error::overdue(Overdue::StillRunning)));
+        let ended =
+            journal.step("kill", || line.child.kill().ok_or(Error::overdue(Overdue::StillRunning)));
         Teardown {
             finished: ended.is_ok(),
             inventory: self.describe().2,
@@ -262,7 +300,11 @@ impl Unit for Worker {
     }
 
     fn describe(&self) -> (Device, Version, Inventory) {
-        (self.device.clone(), self.version, self.end.get().map(|end| end.1.clone()).unwrap_or_default())
+        (
+            self.device.clone(),
+            self.version,
+            self.end.get().map(|end| end.1.clone()).unwrap_or_default(),
+        )
     }
 
     fn standby_obstacle(&self) -> Option<&'static str> {

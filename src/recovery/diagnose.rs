@@ -30,7 +30,8 @@ impl<'a> Situation<'a> {
     }
 
     pub fn verdict(&self, error: &Error) -> Verdict {
-        let because = |action, remedy: &str| Verdict::new(action, error.code(), cause_of(error), remedy);
+        let because =
+            |action, remedy: &str| Verdict::new(action, error.code(), cause_of(error), remedy);
         match error {
             Error::Unrecovered(report) => report.verdict.clone(),
             Error::Load(_) => Verdict::for_unloadable(error),
@@ -45,9 +46,12 @@ impl<'a> Situation<'a> {
                 "the shared copy of the driver, or a kernel in it, did not finish in time",
                 "recover again if the kernel will end, and otherwise restart the process",
             ),
-            Error::Timeout { .. } | Error::Cancelled => {
-                Verdict::new(Wait, None, "the attempt was given up before the driver answered", "try again")
-            }
+            Error::Timeout { .. } | Error::Cancelled => Verdict::new(
+                Wait,
+                None,
+                "the attempt was given up before the driver answered",
+                "try again",
+            ),
             Error::Lost(fault) if fault.cause == Cause::WrongAnswer => wrong_answer(),
             Error::Missing { call } => Verdict::new(
                 CallOperator,
@@ -63,24 +67,29 @@ impl<'a> Situation<'a> {
     }
 
     fn for_code(&self, code: Code) -> Verdict {
-        let say = |action, reason: &str, remedy: &str| Verdict::new(action, Some(code), reason, remedy);
+        let say =
+            |action, reason: &str, remedy: &str| Verdict::new(action, Some(code), reason, remedy);
         let mode = self.device.map(|device| device.compute_mode);
         match code {
-            Code::DEVICE_UNAVAILABLE | Code::UNKNOWN if mode == Some(ComputeMode::Prohibited) => say(
-                CallOperator,
-                "the GPU's compute mode prohibits contexts",
-                "have it set to default with nvidia-smi",
-            ),
+            Code::DEVICE_UNAVAILABLE | Code::UNKNOWN if mode == Some(ComputeMode::Prohibited) => {
+                say(
+                    CallOperator,
+                    "the GPU's compute mode prohibits contexts",
+                    "have it set to default with nvidia-smi",
+                )
+            }
             Code::DEVICE_UNAVAILABLE => say(
                 Wait,
                 "the GPU is busy: in exclusive mode with another owner, or being reset",
                 "try again when its owner has let go or the reset is over",
             ),
-            Code::UNKNOWN if self.fault.as_ref().is_some_and(|fault| fault.code != Some(code)) => say(
-                Wait,
-                "the GPU has not come back from its fault yet, as after a watchdog reset",
-                "try again in a few seconds",
-            ),
+            Code::UNKNOWN if self.fault.as_ref().is_some_and(|fault| fault.code != Some(code)) => {
+                say(
+                    Wait,
+                    "the GPU has not come back from its fault yet, as after a watchdog reset",
+                    "try again in a few seconds",
+                )
+            }
             Code::UNKNOWN => say(
                 CallOperator,
                 "the driver cannot start and does not say why, as happens after a suspend",
@@ -92,7 +101,9 @@ impl<'a> Situation<'a> {
                 "the process may not use the GPU, as when a container loses its devices",
                 "have the container made again, or access to /dev/nvidia* restored",
             ),
-            Code::SYSTEM_DRIVER_MISMATCH | Code::COMPAT_NOT_SUPPORTED_ON_DEVICE => self.mismatch(code),
+            Code::SYSTEM_DRIVER_MISMATCH | Code::COMPAT_NOT_SUPPORTED_ON_DEVICE => {
+                self.mismatch(code)
+            }
             Code::SYSTEM_NOT_READY | Code::FABRIC_NOT_READY => say(
                 Wait,
                 "the system's GPU fabric is not ready",
@@ -107,9 +118,11 @@ impl<'a> Situation<'a> {
             Code::MPS_CONNECTION_FAILED | Code::MPS_RPC_FAILURE => {
                 say(CallOperator, "the MPS server does not answer", "have it restarted")
             }
-            Code::OUT_OF_MEMORY => {
-                say(Wait, "the GPU has no room for a context", "try again when memory has been freed")
-            }
+            Code::OUT_OF_MEMORY => say(
+                Wait,
+                "the GPU has no room for a context",
+                "try again when memory has been freed",
+            ),
             Code::DEINITIALIZED => {
                 say(NewProcess, "the driver is shutting down with the process", "let it exit")
             }
@@ -174,10 +187,20 @@ impl<'a> Situation<'a> {
         );
         let (action, reason, remedy) = if code == Code::COMPAT_NOT_SUPPORTED_ON_DEVICE {
             let reason = format!("{versions}, and this GPU has no forward compatibility");
-            (CallOperator, reason, "take the compat library out of the library path, or reboot if the driver was upgraded")
-        } else if host.library_version == host.module_version && in_use != host.library_version.as_deref() {
+            (
+                CallOperator,
+                reason,
+                "take the compat library out of the library path, or reboot if the driver was upgraded",
+            )
+        } else if host.library_version == host.module_version
+            && in_use != host.library_version.as_deref()
+        {
             let reason = format!("{versions}, since this process loaded it before an upgrade");
-            (NewProcess, reason, "restart the process, or use a private copy, which comes from the new file")
+            (
+                NewProcess,
+                reason,
+                "restart the process, or use a private copy, which comes from the new file",
+            )
         } else {
             let reason = format!("{versions}, as after an upgrade without a reboot");
             (CallOperator, reason, "have the kernel module reloaded, or the machine rebooted")

@@ -54,11 +54,14 @@ impl Host {
             library_identity: file.and_then(|it| Some((inode(&it), it.len(), it.modified().ok()?))),
             ..Host::default()
         };
-        let Some(root) = driver.host_root().filter(|_| cfg!(target_os = "linux")) else { return host };
+        let Some(root) = driver.host_root().filter(|_| cfg!(target_os = "linux")) else {
+            return host;
+        };
         let (module, proc) = (root.join("sys/module/nvidia"), root.join("proc/driver/nvidia"));
         let banner = text_of(&proc.join("version"));
         let others_are_listed = names_in(&root.join("sys/module")).next().is_some();
-        let is_another_kind = ["dev/dxg", "sys/module/nvgpu"].iter().any(|it| root.join(it).exists());
+        let is_another_kind =
+            ["dev/dxg", "sys/module/nvgpu"].iter().any(|it| root.join(it).exists());
         host.module = match text_of(&module.join("initstate")).as_deref() {
             Some("going") => KernelModule::Unloading,
             Some(_) => KernelModule::Loaded,
@@ -105,4 +108,3 @@ fn inode(metadata: &std::fs::Metadata) -> u64 {
 fn inode(_: &std::fs::Metadata) -> u64 {
     0
 }
-

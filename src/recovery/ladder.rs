@@ -147,7 +147,11 @@ impl Recipe {
 }
 
 /// Tries with a pause that doubles from 10 ms to 1 s, and gives the last attempt's error.
-fn keep_trying(recipe: &Recipe, journal: &Journal, again: impl Fn(&Error) -> bool) -> Result<Owner> {
+fn keep_trying(
+    recipe: &Recipe,
+    journal: &Journal,
+    again: impl Fn(&Error) -> bool,
+) -> Result<Owner> {
     let (deadline, mut pause) = (Deadline::current(), Duration::from_millis(10));
     let mut error = match recipe.make(journal) {
         Ok(made) => return Ok(made),

@@ -9,9 +9,9 @@ mod probe;
 mod watch;
 mod weigh;
 
+pub(crate) use diagnose::Situation;
 pub use host::{Host, KernelModule};
+pub(crate) use ladder::Climb;
 #[cfg(feature = "nvml")]
 pub use nvml::Nvml;
 pub use watch::{Change, Watch};
-pub(crate) use diagnose::Situation;
-pub(crate) use ladder::Climb;

@@ -48,7 +48,9 @@ impl Nvml {
         let name = if cfg!(windows) { "nvml.dll" } else { "libnvidia-ml.so.1" };
         let library = LIBRARY
             .get_or_try_init(|| nvml_wrapper::Nvml::builder().lib_path(name.as_ref()).init())
-            .map_err(|error| Error::system("start NVML")(std::io::Error::other(error.to_string())))?;
+            .map_err(|error| {
+                Error::system("start NVML")(std::io::Error::other(error.to_string()))
+            })?;
         let events = Events { set: listen(library), xids: HashMap::new() };
         Ok(Nvml { library, events: Arc::new(Mutex::new(events)) })
     }
@@ -56,11 +58,14 @@ impl Nvml {
 
 #[cfg(target_os = "linux")]
 fn listen(library: &'static nvml_wrapper::Nvml) -> Option<EventSet<'static>> {
-    let devices = (0..library.device_count().ok()?).filter_map(|at| library.device_by_index(at).ok());
+    let devices =
+        (0..library.device_count().ok()?).filter_map(|at| library.device_by_index(at).ok());
     let xids = EventTypes::CRITICAL_XID_ERROR;
     devices
         .filter(|device| device.supported_event_types().is_ok_and(|types| types.contains(xids)))
-        .try_fold(library.create_event_set().ok()?, |set, device| device.register_events(xids, set).ok())
+        .try_fold(library.create_event_set().ok()?, |set, device| {
+            device.register_events(xids, set).ok()
+        })
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -73,7 +78,8 @@ impl Events {
         #[cfg(target_os = "linux")]
         for _ in 0..MOST_XIDS {
             let Some(Ok(event)) = self.set.as_ref().map(|set| set.wait(0)) else { break };
-            if let (Ok(uuid), Some(XidError::Value(xid))) = (event.device.uuid(), event.event_data) {
+            if let (Ok(uuid), Some(XidError::Value(xid))) = (event.device.uuid(), event.event_data)
+            {
                 let seen = self.xids.entry(uuid).or_default();
                 seen.truncate(MOST_XIDS - 1);
                 seen.push(xid);
@@ -87,7 +93,9 @@ impl Monitor for Nvml {
     fn status(&self, device: &Device) -> Option<GpuStatus> {
         let xids = lock(&self.events).take(&device.uuid);
         let gpu = match self.library.device_by_uuid(device.uuid.as_str()) {
-            Err(NvmlError::GpuLost) => return Some(GpuStatus { xids, lost: true, ..GpuStatus::default() }),
+            Err(NvmlError::GpuLost) => {
+                return Some(GpuStatus { xids, lost: true, ..GpuStatus::default() });
+            }
             found => found.ok()?,
         };
         let ecc = gpu.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile);

@@ -57,12 +57,14 @@ fn unproven(error: &Error) -> Verdict {
 
 fn after_loss(generation: &Generation) -> Verdict {
     let fault = generation.fault();
-    let (cause, code) = fault.as_ref().map_or((None, None), |fault| (Some(fault.cause), fault.code));
+    let (cause, code) =
+        fault.as_ref().map_or((None, None), |fault| (Some(fault.cause), fault.code));
     let reason = match &fault {
         Some(fault) => format!("the context was lost to {fault}"),
         None => "the context was closed".to_owned(),
     };
-    let recover = |action| Verdict::new(action, code, &reason, "recover it, and rebuild what it held");
+    let recover =
+        |action| Verdict::new(action, code, &reason, "recover it, and rebuild what it held");
     if cause == Some(Cause::WrongAnswer) {
         return wrong_answer();
     }

@@ -33,7 +33,12 @@ impl Verdict {
             }
             _ => return self.noting(status),
         };
-        Verdict::new(Action::CallOperator, self.code, format!("{}, and {finding}", self.reason), remedy)
+        Verdict::new(
+            Action::CallOperator,
+            self.code,
+            format!("{}, and {finding}", self.reason),
+            remedy,
+        )
     }
 
     fn noting(mut self, status: &GpuStatus) -> Verdict {
@@ -41,7 +46,8 @@ impl Verdict {
             self.reason += &format!(" (Xid {:?} seen, perhaps another process's)", status.xids);
         }
         if let Some(count @ 1..) = status.uncorrected_ecc {
-            self.reason += &format!(" ({count} uncorrected ECC errors since the driver was loaded)");
+            self.reason +=
+                &format!(" ({count} uncorrected ECC errors since the driver was loaded)");
         }
         self
     }

@@ -103,7 +103,9 @@ impl fmt::Display for Fault {
         match self.suspects.as_slice() {
             [] => Ok(()),
             [only] => write!(f, " (suspect: {}, launched at {})", only.kernel, only.location),
-            [.., last] => write!(f, " ({} suspects, the last {})", self.suspects.len(), last.kernel),
+            [.., last] => {
+                write!(f, " ({} suspects, the last {})", self.suspects.len(), last.kernel)
+            }
         }
     }
 }

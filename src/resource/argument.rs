@@ -133,7 +133,9 @@ impl<'a, T> Sealed<'a> for DeviceSlice<'a, T> {
 impl<'a, T: Pod> Sealed<'a> for &'a mut HostBuffer<T> {
     fn push_to(self, arguments: &mut Arguments<'a>) -> Result<()> {
         if arguments.queue.kind == Kind::Capturing {
-            return Error::invalid("a graph cannot record the use of a host buffer; use DurableHost");
+            return Error::invalid(
+                "a graph cannot record the use of a host buffer; use DurableHost",
+            );
         }
         let Some(slot) = arguments.hosts.get_mut(arguments.hosts_used) else { return too_many() };
         slot.write(&self.uses);
@@ -146,7 +148,9 @@ impl<'a> Sealed<'a> for &'a StopFlag {
     fn push_to(self, arguments: &mut Arguments<'a>) -> Result<()> {
         arguments.push_address(&self.queue.handle, self.address)?;
         if !Arc::ptr_eq(&self.queue, arguments.queue) && arguments.queue.kind != Kind::Capturing {
-            return Error::invalid("the stop flag is another stream's; ask this stream for its own");
+            return Error::invalid(
+                "the stop flag is another stream's; ask this stream for its own",
+            );
         }
         Ok(())
     }

@@ -47,7 +47,14 @@ impl Context {
 
 impl<T: Pod> DeviceBuffer<T> {
     pub(super) fn new(handle: Handle, address: u64, len: usize) -> Self {
-        DeviceBuffer { handle, address, len, is_writable: true, is_pooled: false, values: PhantomData }
+        DeviceBuffer {
+            handle,
+            address,
+            len,
+            is_writable: true,
+            is_pooled: false,
+            values: PhantomData,
+        }
     }
 
     #[inline]
@@ -104,7 +111,9 @@ impl<T: Pod> DeviceBuffer<T> {
         };
         if start > end || end > self.len {
             let len = self.len;
-            return Error::invalid(format!("{start}..{end} is no part of 0..{len}; keep within it"));
+            return Error::invalid(format!(
+                "{start}..{end} is no part of 0..{len}; keep within it"
+            ));
         }
         let address = self.address + (start * size_of::<T>()) as u64;
         Ok(DeviceSlice { address, len: end - start, ..self.into() })

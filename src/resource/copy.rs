@@ -114,7 +114,9 @@ impl Stream {
         let from = from.into();
         let (to, from) = (self.target(to.into(), from.len)?, self.source(from, from.len)?);
         if to.address.abs_diff(from.address) < to.bytes() as u64 {
-            return Error::invalid("the source and the target overlap; copy through a third buffer");
+            return Error::invalid(
+                "the source and the target overlap; copy through a third buffer",
+            );
         }
         if to.is_empty() {
             return self.generation().check();
@@ -144,9 +146,12 @@ impl Stream {
                 [first, ref rest @ ..] if rest.iter().all(|&byte| byte == first) => {
                     api.cuMemsetD8Async(to.address, first, to.bytes(), stream)
                 }
-                [a, b, c, d] if to.address.is_multiple_of(4) => {
-                    api.cuMemsetD32Async(to.address, u32::from_ne_bytes([a, b, c, d]), to.len, stream)
-                }
+                [a, b, c, d] if to.address.is_multiple_of(4) => api.cuMemsetD32Async(
+                    to.address,
+                    u32::from_ne_bytes([a, b, c, d]),
+                    to.len,
+                    stream,
+                ),
                 // One column of bytes at a time.
                 _ => (to.address..).zip(pattern).try_for_each(|(column, &byte)| {
                     api.cuMemsetD2D8Async(column, pattern.len(), byte, 1, to.len, stream)

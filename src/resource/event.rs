@@ -1,9 +1,9 @@
 //! Points in a stream.
 
 use super::debug_as;
-use crate::context::{Marker, Name, Queue, is_ready};
 #[cfg(doc)]
 use crate::Error;
+use crate::context::{Marker, Name, Queue, is_ready};
 use crate::{Result, Stream};
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,9 +1,9 @@
 //! Recording work once and replaying it.
 
 use super::debug_as;
-use crate::context::{Handle, Kind, Name, Object, Raw};
 #[cfg(doc)]
 use crate::Error;
+use crate::context::{Handle, Kind, Name, Object, Raw};
 use crate::{Context, Result, Stream};
 use relight_sys::types::*;
 use std::ptr::null_mut;
@@ -47,7 +47,9 @@ impl Context {
         let stream = Stream::create(&generation, 0, Kind::Capturing)?;
         let raw = stream.queue.raw.0;
         // SAFETY: the stream is alive inside the gate.
-        generation.call(|api| unsafe { api.cuStreamBeginCapture_v2(raw, CU_STREAM_CAPTURE_MODE_RELAXED) })?;
+        generation.call(|api| unsafe {
+            api.cuStreamBeginCapture_v2(raw, CU_STREAM_CAPTURE_MODE_RELAXED)
+        })?;
         let mut recording = Recording(None);
         record(recording.0.insert(stream))?;
         let _stream = recording.0.take();
@@ -81,7 +83,8 @@ impl Stream {
         self.queue.admit()?;
         // SAFETY: passed on to the caller. The driver needs a graph to be used by one thread at
         // a time, which the exclusive borrow ensures.
-        self.queue.submit(graph.name, |api, stream| unsafe { api.cuGraphLaunch(graph.raw.0, stream) })?;
+        self.queue
+            .submit(graph.name, |api, stream| unsafe { api.cuGraphLaunch(graph.raw.0, stream) })?;
         if self.generation().recipe.sync_launches { self.queue.wait() } else { Ok(()) }
     }
 }

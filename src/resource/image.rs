@@ -1,9 +1,9 @@
 //! Checks on a module's image. The driver takes no length, so it reads wherever headers point.
 
 use crate::{Error, Result};
+use object::LittleEndian;
 use object::elf::{FileHeader64, SHT_NOBITS};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
-use object::LittleEndian;
 
 const ELF: &[u8] = b"\x7fELF";
 const FATBIN: &[u8] = &0xBA55_ED50_u32.to_le_bytes();
@@ -33,7 +33,9 @@ impl Image {
         }
         // The driver goes by the first bytes, so these must not look like any binary format.
         if !text.trim_start().starts_with(['.', '/', '#']) || !text.contains(".version") {
-            return Error::invalid("the image is not PTX, which begins with .version; compile it first");
+            return Error::invalid(
+                "the image is not PTX, which begins with .version; compile it first",
+            );
         }
         // The assembler refuses anything but ASCII, even in a comment.
         Ok(Image::of(text.replace(|c: char| !c.is_ascii(), "?").as_bytes()))
@@ -43,8 +45,11 @@ impl Image {
         if !is_binary(bytes) {
             return Image::ptx(bytes);
         }
-        let (kind, checked) =
-            if bytes.starts_with(ELF) { ("cubin", cubin(bytes)) } else { ("fatbin", fatbin(bytes)) };
+        let (kind, checked) = if bytes.starts_with(ELF) {
+            ("cubin", cubin(bytes))
+        } else {
+            ("fatbin", fatbin(bytes))
+        };
         match checked {
             Ok(()) => Ok(Image::of(bytes)),
             Err(problem) => Error::invalid(format!("the {kind} {problem}; build or copy it again")),
@@ -108,7 +113,8 @@ fn fatbin(bytes: &[u8]) -> Result<(), &'static str> {
     fn split(bytes: &[u8], header_size_at: std::ops::Range<usize>) -> Option<(&[u8], &[u8])> {
         let number = |field: &[u8]| field.iter().rfold(0, |sum, &byte| sum << 8 | u64::from(byte));
         let fixed = bytes.get(..16)?;
-        let header = usize::try_from(number(&fixed[header_size_at])).ok().filter(|&size| size >= 16)?;
+        let header =
+            usize::try_from(number(&fixed[header_size_at])).ok().filter(|&size| size >= 16)?;
         bytes.get(header..)?.split_at_checked(number(&fixed[8..]).try_into().ok()?)
     }
     let (mut entries, _) = split(bytes, 6..8).ok_or(TRUNCATED)?;

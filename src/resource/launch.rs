@@ -154,7 +154,8 @@ impl<'a> Launch<'a> {
         self.check()?;
         queue.admit()?;
         // SAFETY: passed on to the caller.
-        let queued = queue.submit(self.function.index, |api, stream| unsafe { self.call(api, stream) });
+        let queued =
+            queue.submit(self.function.index, |api, stream| unsafe { self.call(api, stream) });
         if !crate::fork::is_child() {
             self.arguments.note_uses();
         }
@@ -173,7 +174,8 @@ impl<'a> Launch<'a> {
             return Err(mistake.clone());
         }
         let device = &generation.device;
-        let fits = |extent: [u32; 3], most: [u32; 3]| (0..3).all(|i| (1..=most[i]).contains(&extent[i]));
+        let fits =
+            |extent: [u32; 3], most: [u32; 3]| (0..3).all(|i| (1..=most[i]).contains(&extent[i]));
         let threads = self.block.iter().fold(1, |all: u32, &each| all.saturating_mul(each));
         let divides = |cluster: [u32; 3]| (0..3).all(|i| self.grid[i].is_multiple_of(cluster[i]));
         let (grid, block, most) = (&self.grid, &self.block, &self.function.max_threads);
@@ -208,10 +210,22 @@ impl<'a> Launch<'a> {
         // SAFETY: the handles are alive inside the gate, and the caller vouches for the kernel.
         self.arguments.with_pointers(|list| unsafe {
             match self.cluster {
-                None if self.is_cooperative => api
-                    .cuLaunchCooperativeKernel(function, gx, gy, gz, bx, by, bz, shared, stream, list),
-                None => api
-                    .cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, list, null_mut()),
+                None if self.is_cooperative => api.cuLaunchCooperativeKernel(
+                    function, gx, gy, gz, bx, by, bz, shared, stream, list,
+                ),
+                None => api.cuLaunchKernel(
+                    function,
+                    gx,
+                    gy,
+                    gz,
+                    bx,
+                    by,
+                    bz,
+                    shared,
+                    stream,
+                    list,
+                    null_mut(),
+                ),
                 Some(cluster) => {
                     let mut attributes = [CUlaunchAttribute::default(); 2];
                     attributes[0].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;

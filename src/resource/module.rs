@@ -79,7 +79,13 @@ fn load(generation: &Arc<Generation>, image: &Image) -> Result<Module> {
         let mut values = [log.as_mut_ptr().cast(), (log.len() - 1) as *mut c_void];
         // SAFETY: the image is checked and ends in NUL, and the log has the stated room.
         unsafe {
-            api.cuModuleLoadDataEx(&mut raw, image.as_ptr(), 2, options.as_mut_ptr(), values.as_mut_ptr())
+            api.cuModuleLoadDataEx(
+                &mut raw,
+                image.as_ptr(),
+                2,
+                options.as_mut_ptr(),
+                values.as_mut_ptr(),
+            )
         }?;
         Ok((Object::Module(Raw(raw)), Raw(raw)))
     });
@@ -161,7 +167,10 @@ impl Module {
 ///
 /// # Safety
 /// The function must be alive.
-unsafe fn parameter_sizes(api: &Api, function: CUfunction) -> Result<Option<Arc<[usize]>>, CallError> {
+unsafe fn parameter_sizes(
+    api: &Api,
+    function: CUfunction,
+) -> Result<Option<Arc<[usize]>>, CallError> {
     const MOST: usize = 32 << 10;
     let mut sizes = Vec::new();
     while sizes.len() < MOST {

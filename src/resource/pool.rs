@@ -28,7 +28,10 @@ impl Context {
         let generation = self.current()?;
         let properties = CUmemPoolProps {
             allocType: CU_MEM_ALLOCATION_TYPE_PINNED,
-            location: CUmemLocation { type_: CU_MEM_LOCATION_TYPE_DEVICE, id: generation.raw_device },
+            location: CUmemLocation {
+                type_: CU_MEM_LOCATION_TYPE_DEVICE,
+                id: generation.raw_device,
+            },
             ..Default::default()
         };
         let (handle, raw) = generation.create_blocking(|api| {
@@ -39,7 +42,11 @@ impl Context {
         })?;
         // SAFETY: the pool is alive inside the gate, and the attribute is 64 bits wide.
         generation.call(|api| unsafe {
-            api.cuMemPoolSetAttribute(raw.0, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, (&raw mut keep_bytes).cast())
+            api.cuMemPoolSetAttribute(
+                raw.0,
+                CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
+                (&raw mut keep_bytes).cast(),
+            )
         })?;
         Ok(Pool { handle, raw })
     }
@@ -54,7 +61,9 @@ impl Pool {
     #[track_caller]
     pub fn trim(&self, keep_bytes: usize) -> Result<()> {
         // SAFETY: the pool is alive inside the gate.
-        self.handle.generation.call_blocking(|api| unsafe { api.cuMemPoolTrimTo(self.raw.0, keep_bytes) })
+        self.handle
+            .generation
+            .call_blocking(|api| unsafe { api.cuMemPoolTrimTo(self.raw.0, keep_bytes) })
     }
 }
 
@@ -75,7 +84,9 @@ impl Stream {
         let (handle, address) = generation.create_blocking(|api| {
             let mut address = 0;
             // SAFETY: the pool and the stream are alive inside the gate.
-            unsafe { api.cuMemAllocFromPoolAsync(&mut address, bytes, pool.raw.0, self.queue.raw.0) }?;
+            unsafe {
+                api.cuMemAllocFromPoolAsync(&mut address, bytes, pool.raw.0, self.queue.raw.0)
+            }?;
             self.queue.count(Name::NONE, site);
             Ok((Object::PoolMemory { address, bytes }, address))
         })?;

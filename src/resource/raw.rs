@@ -81,11 +81,17 @@ impl Context {
     ///
     /// # Safety
     /// `len` values at `address` must be device memory of this context while they are used.
-    pub unsafe fn borrow_memory<T: Pod>(&self, address: u64, len: usize) -> Result<DeviceBuffer<T>> {
+    pub unsafe fn borrow_memory<T: Pod>(
+        &self,
+        address: u64,
+        len: usize,
+    ) -> Result<DeviceBuffer<T>> {
         let generation = self.current()?;
         generation.check()?;
         if address == 0 || address.checked_add(bytes_for::<T>(len)? as u64).is_none() {
-            return Error::invalid(format!("{address:#x} is no device address; pass the host's own"));
+            return Error::invalid(format!(
+                "{address:#x} is no device address; pass the host's own"
+            ));
         }
         Ok(DeviceBuffer::new(Handle::borrowed(generation), address, len))
     }

@@ -56,14 +56,19 @@ impl Context {
     pub fn stream_priorities(&self) -> Result<RangeInclusive<i32>> {
         let (mut least, mut most) = (0, 0);
         // SAFETY: both pointers are to live integers.
-        self.current()?.call(|api| unsafe { api.cuCtxGetStreamPriorityRange(&mut least, &mut most) })?;
+        self.current()?
+            .call(|api| unsafe { api.cuCtxGetStreamPriorityRange(&mut least, &mut most) })?;
         Ok(most..=least)
     }
 }
 
 impl Stream {
     #[track_caller]
-    pub(super) fn create(generation: &Arc<Generation>, priority: i32, kind: Kind) -> Result<Stream> {
+    pub(super) fn create(
+        generation: &Arc<Generation>,
+        priority: i32,
+        kind: Kind,
+    ) -> Result<Stream> {
         let (handle, raw) = generation.create_blocking(|api| {
             let mut raw = null_mut();
             // SAFETY: the pointer is to a live value.
@@ -81,7 +86,9 @@ impl Stream {
     /// Refuses what a graph cannot record.
     pub(super) fn check_not_capturing(&self, what: &str) -> Result<()> {
         if self.queue.kind == Kind::Capturing {
-            return Error::invalid(format!("a graph cannot record {what}; do it on the stream itself"));
+            return Error::invalid(format!(
+                "a graph cannot record {what}; do it on the stream itself"
+            ));
         }
         Ok(())
     }

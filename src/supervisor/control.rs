@@ -96,7 +96,11 @@ impl Control {
         &self.engine
     }
 
-    pub(crate) fn or_else<T>(&self, result: Result<T, Failure>, fallback: impl FnOnce() -> T) -> Outcome<T> {
+    pub(crate) fn or_else<T>(
+        &self,
+        result: Result<T, Failure>,
+        fallback: impl FnOnce() -> T,
+    ) -> Outcome<T> {
         match result {
             Ok(value) => Outcome { value, fell_back: None },
             Err(failure) => {
@@ -113,9 +117,8 @@ impl Control {
 
     /// Whether jobs can run now. It turns bad the moment any thread notices a fault.
     pub fn health(&self) -> Health {
-        self.look(|state| state.health()).unwrap_or_else(|| {
-            Health::Unavailable(self.engine.builder.diagnose(&Error::Forked))
-        })
+        self.look(|state| state.health())
+            .unwrap_or_else(|| Health::Unavailable(self.engine.builder.diagnose(&Error::Forked)))
     }
 
     /// What has been done so far.
@@ -143,7 +146,8 @@ impl Control {
         self.engine.notice_loss();
         self.engine.await_state(deadline, |state| {
             let wants_standby = self.engine.wants_standby(state) && state.standby_retry.is_none();
-            let is_busy = state.keeper_is_working || !state.roster.retiring.is_empty() || wants_standby;
+            let is_busy =
+                state.keeper_is_working || !state.roster.retiring.is_empty() || wants_standby;
             !is_busy && state.health() != Health::Recovering
         })?;
         Ok(self.health())
@@ -204,7 +208,11 @@ impl Control {
 }
 
 impl Engine {
-    pub(super) fn await_state(&self, deadline: &Deadline, is_so: impl Fn(&State) -> bool) -> Result<()> {
+    pub(super) fn await_state(
+        &self,
+        deadline: &Deadline,
+        is_so: impl Fn(&State) -> bool,
+    ) -> Result<()> {
         let mut state = self.lock();
         while !is_so(&state) {
             deadline.check()?;

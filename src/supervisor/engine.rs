@@ -163,8 +163,10 @@ impl Engine {
     ) -> Result<T, Failure> {
         crate::fork::check().map_err(Failure::Failed)?;
         if std::ptr::eq(INSIDE.get(), self) {
-            return Error::invalid("a job cannot run another on its own supervisor; call it directly")
-                .map_err(Failure::Failed);
+            return Error::invalid(
+                "a job cannot run another on its own supervisor; call it directly",
+            )
+            .map_err(Failure::Failed);
         }
         let limit = job.deadline.or(self.policy.deadline);
         let deadline = || limit.map_or(Deadline::never(), Deadline::after);
@@ -188,15 +190,20 @@ impl Engine {
             self.lock().is_blocked = true;
             drop(admission);
             let is_lost = !unit.is_healthy();
-            let evidence = self.evidence(&*unit, is_lost || matches!(error, Ok(Error::Timeout { .. })));
+            let evidence =
+                self.evidence(&*unit, is_lost || matches!(error, Ok(Error::Timeout { .. })));
             self.notice_loss();
             let error = match (error, unit.fault()) {
                 (Ok(error @ Error::Timeout { .. }), _) => error,
                 (Ok(Error::Cancelled), _) => break Err(Failure::Failed(Error::Cancelled)),
                 // A panic may be an innocent job's `unwrap` of another's fault.
-                (Err(message), _) if was_alone || !is_lost => break Err(Failure::Panicked(message)),
+                (Err(message), _) if was_alone || !is_lost => {
+                    break Err(Failure::Panicked(message));
+                }
                 (_, Some(fault)) => Error::Lost(fault),
-                (Ok(error), None) if !is_lost || was_alone && alone => break Err(Failure::Failed(error)),
+                (Ok(error), None) if !is_lost || was_alone && alone => {
+                    break Err(Failure::Failed(error));
+                }
                 _ => {
                     alone = true;
                     continue;
@@ -218,7 +225,11 @@ impl Engine {
         result
     }
 
-    fn admit(&self, alone: bool, job_deadline: &dyn Fn() -> Deadline) -> Result<Admission<'_>, Failure> {
+    fn admit(
+        &self,
+        alone: bool,
+        job_deadline: &dyn Fn() -> Deadline,
+    ) -> Result<Admission<'_>, Failure> {
         loop {
             let (ticket, is_blocked) = self.await_ticket(alone)?;
             let admission = Admission { engine: self, ticket, outer: INSIDE.replace(self) };
@@ -226,9 +237,9 @@ impl Engine {
             unit.check_alive();
             let settled = if is_blocked { job_deadline().scope(|| unit.settle()) } else { Ok(()) };
             match settled {
-                Err(error @ (Error::Timeout { work: Overdue::StillRunning, .. } | Error::Cancelled))
-                    if unit.is_healthy() =>
-                {
+                Err(
+                    error @ (Error::Timeout { work: Overdue::StillRunning, .. } | Error::Cancelled),
+                ) if unit.is_healthy() => {
                     self.lock().is_blocked = true;
                     return Err(given_up(error, "an earlier job's kernel is still running"));
                 }
@@ -297,8 +308,10 @@ impl Engine {
             state.losses.push_back(now);
             state.losses.retain(|loss| now - *loss <= window);
             if state.losses.len() > most {
-                let reason = format!("the breaker is open after more than {most} faults in {window:?}");
-                let verdict = Verdict::new(Action::Wait, None, reason, "it closes after a cool-down");
+                let reason =
+                    format!("the breaker is open after more than {most} faults in {window:?}");
+                let verdict =
+                    Verdict::new(Action::Wait, None, reason, "it closes after a cool-down");
                 state.outage = Some((verdict, now.checked_add(self.policy.cool_down)));
                 state.losses.clear();
                 state.counters.breaker_trips += 1;
@@ -314,9 +327,15 @@ impl Engine {
     /// Proves a spare and makes it active, if one is needed. Returns whether there was one to try.
     pub(super) fn promote(&self) -> bool {
         let mut state = self.lock();
-        let may_return = state.outage.as_ref().is_none_or(|(_, retry)| retry.is_some_and(|at| at <= Instant::now()));
-        let Some(spare) = may_return.then(|| state.roster.claim_spare()).flatten() else { return false };
-        let journal = state.pending.as_ref().map(|pending| pending.journal.clone()).unwrap_or_default();
+        let may_return = state
+            .outage
+            .as_ref()
+            .is_none_or(|(_, retry)| retry.is_some_and(|at| at <= Instant::now()));
+        let Some(spare) = may_return.then(|| state.roster.claim_spare()).flatten() else {
+            return false;
+        };
+        let journal =
+            state.pending.as_ref().map(|pending| pending.journal.clone()).unwrap_or_default();
         drop(state);
         // The caller's own deadline may have passed, which is no fault of the spare's.
         let proved = journal.step("swap", || Deadline::never().alone(|| spare.prove()));

@@ -96,7 +96,8 @@ impl Incidents {
 
     fn named(&self, prefix: &str) -> io::Result<Vec<PathBuf>> {
         let is_ours = |name: &str| {
-            let numbers = name.strip_prefix(prefix).map(|rest| rest.split('-').map(str::parse::<u128>));
+            let numbers =
+                name.strip_prefix(prefix).map(|rest| rest.split('-').map(str::parse::<u128>));
             numbers.is_some_and(|numbers| numbers.map(|number| number.is_ok()).eq([true; 3]))
         };
         let mut paths = Vec::new();
@@ -105,7 +106,9 @@ impl Incidents {
             entries => {
                 for entry in entries? {
                     let entry = entry?;
-                    if entry.file_name().to_str().is_some_and(is_ours) && entry.file_type()?.is_dir() {
+                    if entry.file_name().to_str().is_some_and(is_ours)
+                        && entry.file_type()?.is_dir()
+                    {
                         paths.push(entry.path());
                     }
                 }
@@ -140,7 +143,8 @@ impl Incidents {
         bundles.iter().rev().skip(self.most_bundles - 1).for_each(|old| remove(old));
         // Drafts of a process that died while writing.
         for draft in self.named(UNFINISHED).unwrap_or_default() {
-            let age = draft.metadata().and_then(|it| it.modified()).ok().and_then(|at| at.elapsed().ok());
+            let age =
+                draft.metadata().and_then(|it| it.modified()).ok().and_then(|at| at.elapsed().ok());
             if age.is_some_and(|age| age > Duration::from_secs(3600)) {
                 remove(&draft);
             }
@@ -169,13 +173,18 @@ impl Incident {
         let name = file.display();
         let bytes = read_up_to(&file, LONGEST_REPORT + 1)?;
         if bytes.len() as u64 > LONGEST_REPORT {
-            return Error::invalid(format!("{name} is over 16 MiB, so no incident; check the path"));
+            return Error::invalid(format!(
+                "{name} is over 16 MiB, so no incident; check the path"
+            ));
         }
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        let damaged = |error| Error::Invalid(format!("{name} is not an incident ({error}); check the path"));
+        let damaged =
+            |error| Error::Invalid(format!("{name} is not an incident ({error}); check the path"));
         let Versioned { format } = serde_json::from_slice(text).map_err(damaged)?;
         if format != FORMAT {
-            return Error::invalid(format!("{name} is of format {format}, not {FORMAT}; upgrade relight"));
+            return Error::invalid(format!(
+                "{name} is of format {format}, not {FORMAT}; upgrade relight"
+            ));
         }
         let bundle = file.parent().unwrap_or(path).to_owned();
         Ok(Incident { bundle, ..serde_json::from_slice(text).map_err(damaged)? })
@@ -186,7 +195,9 @@ impl Incident {
     /// # Errors
     /// If `input.bin` cannot be read.
     pub fn input(&self) -> Result<Option<Vec<u8>>> {
-        self.input_bytes.map(|_| read_up_to(&self.bundle.join(INPUT), self.saved_input_bytes)).transpose()
+        self.input_bytes
+            .map(|_| read_up_to(&self.bundle.join(INPUT), self.saved_input_bytes))
+            .transpose()
     }
 }
 
@@ -208,12 +219,22 @@ impl Engine {
         (may_be_blamed && self.policy.incidents.is_some()).then(|| unit.describe())
     }
 
-    pub(super) fn record(&self, job: &Job<'_>, error: &Error, evidence: Option<Evidence>) -> Option<PathBuf> {
-        let (incidents, (device, version, ledger)) = self.policy.incidents.as_ref().zip(evidence)?;
+    pub(super) fn record(
+        &self,
+        job: &Job<'_>,
+        error: &Error,
+        evidence: Option<Evidence>,
+    ) -> Option<PathBuf> {
+        let (incidents, (device, version, ledger)) =
+            self.policy.incidents.as_ref().zip(evidence)?;
         let patience = Deadline::current_or(Duration::from_secs(30));
         let _ = self.await_state(&patience, |state| state.health() != Health::Recovering);
         let recovery = self.lock().last_recovery.clone().filter(|recovery| {
-            recovery.fault.as_ref().zip(error.fault()).is_some_and(|(its, ours)| Arc::ptr_eq(its, ours))
+            recovery
+                .fault
+                .as_ref()
+                .zip(error.fault())
+                .is_some_and(|(its, ours)| Arc::ptr_eq(its, ours))
         });
         let input = job.input.map(|input| &input[..input.len().min(incidents.most_input_bytes)]);
         let driver = self.builder.driver();
@@ -238,6 +259,8 @@ impl Engine {
         };
         let folder = incidents.folder.display();
         let written = incidents.write(&incident, input);
-        written.inspect_err(|error| tracing::error!(%error, %folder, "no incident was written")).ok()
+        written
+            .inspect_err(|error| tracing::error!(%error, %folder, "no incident was written"))
+            .ok()
     }
 }

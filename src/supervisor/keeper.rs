@@ -57,13 +57,16 @@ impl Engine {
     /// A vacancy comes first, unless lost units have piled up and hold the device's memory.
     fn next_chore(&self, state: &mut State) -> Chore {
         let now = Instant::now();
-        let until = |at: Instant| Some(at.saturating_duration_since(now)).filter(|left| !left.is_zero());
+        let until =
+            |at: Instant| Some(at.saturating_duration_since(now)).filter(|left| !left.is_zero());
         if state.is_suspended {
             state.roster.unseat(|_| true);
-            let unit = state.roster.retiring.pop_front().or_else(|| state.roster.spares.pop_front());
+            let unit =
+                state.roster.retiring.pop_front().or_else(|| state.roster.spares.pop_front());
             return unit.map_or(Chore::Rest(ROUNDS), Chore::Retire);
         }
-        let cooling = state.outage.as_ref().and_then(|(_, retry)| retry.map_or(Some(ROUNDS), until));
+        let cooling =
+            state.outage.as_ref().and_then(|(_, retry)| retry.map_or(Some(ROUNDS), until));
         if state.roster.is_vacant() && cooling.is_none() {
             if !state.roster.spares.is_empty() {
                 return Chore::Promote;
@@ -93,7 +96,8 @@ impl Engine {
     /// Why there are fewer standbys than the policy asks for, other than that it takes time.
     pub(super) fn standby_obstacle(&self, state: &State) -> Option<String> {
         let unit = state.roster.active().or(state.pending.as_ref().map(|pending| &pending.lost));
-        let by_nature = unit.and_then(|unit| unit.standby_obstacle()).filter(|_| self.policy.standbys > 0);
+        let by_nature =
+            unit.and_then(|unit| unit.standby_obstacle()).filter(|_| self.policy.standbys > 0);
         by_nature.map(str::to_owned).or_else(|| state.counters.standby_obstacle.clone())
     }
 
@@ -118,10 +122,14 @@ impl Engine {
         if self.policy.standbys > 0 {
             let obstacle = self.standby_obstacle(&self.lock());
             let why = obstacle.unwrap_or_else(|| "the next one is not built yet".into());
-            let _ = journal.step("standby", || Error::invalid::<()>(format!("there is none: {why}")));
+            let _ =
+                journal.step("standby", || Error::invalid::<()>(format!("there is none: {why}")));
         }
         let mut built = self.build(lost, journal);
-        if built.as_ref().is_err_and(|error| !matches!(error, Error::Unrecovered(_) | Error::Cancelled)) {
+        if built
+            .as_ref()
+            .is_err_and(|error| !matches!(error, Error::Unrecovered(_) | Error::Cancelled))
+        {
             // Set-up may need the memory that the lost unit still holds.
             let old = self.lock().roster.retiring.pop_front();
             if let Some(old) = old {
@@ -143,7 +151,8 @@ impl Engine {
         if !state.is_suspended {
             // Nothing that this process can do will help, so there is no loop of attempts.
             let retry = self.after_cool_down().filter(|_| verdict.action != Action::NewProcess);
-            state.last_recovery = state.pending.as_ref().map(|pending| pending.report(verdict.clone()));
+            state.last_recovery =
+                state.pending.as_ref().map(|pending| pending.report(verdict.clone()));
             state.outage = Some((verdict, retry));
         }
         drop(state);
@@ -153,7 +162,12 @@ impl Engine {
     fn verdict_on(&self, error: &Error, journal: &Journal) -> Verdict {
         if journal.steps().last().is_some_and(|step| step.name == "set-up") {
             let reason = format!("set-up failed in a working context ({error})");
-            return Verdict::new(Action::Wait, error.code(), reason, "it is tried again after a cool-down");
+            return Verdict::new(
+                Action::Wait,
+                error.code(),
+                reason,
+                "it is tried again after a cool-down",
+            );
         }
         self.builder.diagnose(error)
     }
@@ -164,7 +178,9 @@ impl Engine {
         state.counters.standby_obstacle = built.as_ref().err().map(ToString::to_string);
         match built {
             Ok(unit) => state.roster.spares.push_back(unit),
-            Err(_) => state.standby_retry = self.after_cool_down().or(Some(Instant::now() + ROUNDS)),
+            Err(_) => {
+                state.standby_retry = self.after_cool_down().or(Some(Instant::now() + ROUNDS))
+            }
         }
     }
 

@@ -92,7 +92,8 @@ impl<S: Send + Sync + 'static> Supervisor<S> {
         mut work: impl FnMut(&Context, &S) -> Result<T>,
     ) -> Result<T, Failure> {
         self.control.engine().run(job, false, |unit, is_alone| {
-            let Some(Ready { context, generation, state }) = (unit as &dyn Any).downcast_ref::<Ready<S>>()
+            let Some(Ready { context, generation, state }) =
+                (unit as &dyn Any).downcast_ref::<Ready<S>>()
             else {
                 return Attempt::Returned(Error::invalid("the job is for another supervisor"));
             };
@@ -104,7 +105,9 @@ impl<S: Send + Sync + 'static> Supervisor<S> {
             };
             match returned {
                 Ok(Ok(value)) => Attempt::Returned(settle().map(|()| value)),
-                Ok(Err(error @ (Error::Timeout { .. } | Error::Cancelled))) => Attempt::Returned(Err(error)),
+                Ok(Err(error @ (Error::Timeout { .. } | Error::Cancelled))) => {
+                    Attempt::Returned(Err(error))
+                }
                 Ok(Err(error)) => Attempt::Returned(settle().and(Err(error))),
                 Err(panic) => {
                     let _ = settle();
@@ -167,7 +170,11 @@ impl<S: Send + Sync + 'static> Unit for Ready<S> {
     }
 
     fn describe(&self) -> (Device, Version, Inventory) {
-        (self.generation.device.clone(), self.generation.version, self.generation.ledger.inventory())
+        (
+            self.generation.device.clone(),
+            self.generation.version,
+            self.generation.ledger.inventory(),
+        )
     }
 
     fn standby_obstacle(&self) -> Option<&'static str> {
@@ -188,17 +195,25 @@ struct InProcess<F> {
     set_up: F,
 }
 
-impl<S: Send + Sync + 'static, F: Fn(&Context) -> Result<S> + Send + Sync> Builder for InProcess<F> {
+impl<S: Send + Sync + 'static, F: Fn(&Context) -> Result<S> + Send + Sync> Builder
+    for InProcess<F>
+{
     fn build(&self, lost: Option<&dyn Unit>, journal: &Journal) -> Result<Arc<dyn Unit>> {
-        let context = Context::of(match lost.and_then(|it| (it as &dyn Any).downcast_ref::<Ready<S>>()) {
-            Some(lost) => Climb::new(&lost.generation, journal.clone()).successor()?,
-            None => self.context.0.make(journal)?,
-        });
+        let context =
+            Context::of(match lost.and_then(|it| (it as &dyn Any).downcast_ref::<Ready<S>>()) {
+                Some(lost) => Climb::new(&lost.generation, journal.clone()).successor()?,
+                None => self.context.0.make(journal)?,
+            });
         let generation = context.current()?;
         let state = journal.step("set-up", || {
-            let state = catch_unwind(AssertUnwindSafe(|| (self.set_up)(&context))).unwrap_or_else(|panic| {
-                Error::invalid(format!("set-up panicked ({}); correct it", panic_message(&*panic)))
-            })?;
+            let state = catch_unwind(AssertUnwindSafe(|| (self.set_up)(&context))).unwrap_or_else(
+                |panic| {
+                    Error::invalid(format!(
+                        "set-up panicked ({}); correct it",
+                        panic_message(&*panic)
+                    ))
+                },
+            )?;
             context.synchronize().map(|()| state)
         })?;
         Ok(Arc::new(Ready { context, generation, state }))

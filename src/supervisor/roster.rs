@@ -42,7 +42,8 @@ impl<U> Ticket<U> {
 impl<U: Clone> Roster<U> {
     pub fn new(first: U) -> Self {
         let (spares, retiring) = Default::default();
-        let mut roster = Roster { active: None, spares, retiring, is_promoting: false, waiting_alone: 0 };
+        let mut roster =
+            Roster { active: None, spares, retiring, is_promoting: false, waiting_alone: 0 };
         roster.seat(first);
         roster
     }
@@ -53,7 +54,8 @@ impl<U: Clone> Roster<U> {
 
     pub fn admit(&mut self, alone: bool) -> Option<Ticket<U>> {
         let seat = self.active.as_mut()?;
-        let must_wait = if alone { seat.running > 0 } else { seat.is_exclusive || self.waiting_alone > 0 };
+        let must_wait =
+            if alone { seat.running > 0 } else { seat.is_exclusive || self.waiting_alone > 0 };
         if must_wait {
             return None;
         }
@@ -65,7 +67,9 @@ impl<U: Clone> Roster<U> {
 
     /// A job that is still inside a lost unit holds up nobody on the next.
     pub fn finish(&mut self, ticket: &Ticket<U>) {
-        if let Some(seat) = self.active.as_mut().filter(|seat| Arc::ptr_eq(&seat.starts, &ticket.starts)) {
+        if let Some(seat) =
+            self.active.as_mut().filter(|seat| Arc::ptr_eq(&seat.starts, &ticket.starts))
+        {
             (seat.running, seat.is_exclusive) = (seat.running - 1, false);
         }
     }

@@ -46,18 +46,23 @@ impl<T: Pod> DurableBuffer<T> {
     #[track_caller]
     pub fn new(context: &Context, len: usize) -> Result<Self> {
         let (generation, bytes) = (context.current()?, bytes_for::<T>(len)?);
-        if context.attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)? == 0 {
+        if context.attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)? == 0
+        {
             return Error::invalid("this GPU cannot export memory; use DurableHost instead");
         }
         let properties = CUmemAllocationProp {
             type_: CU_MEM_ALLOCATION_TYPE_PINNED,
             requestedHandleTypes: CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-            location: CUmemLocation { type_: CU_MEM_LOCATION_TYPE_DEVICE, id: generation.raw_device },
+            location: CUmemLocation {
+                type_: CU_MEM_LOCATION_TYPE_DEVICE,
+                id: generation.raw_device,
+            },
             ..Default::default()
         };
         let mut page = 0;
         // SAFETY: both pointers are to live values.
-        generation.call(|api| unsafe { api.cuMemGetAllocationGranularity(&mut page, &properties, 0) })?;
+        generation
+            .call(|api| unsafe { api.cuMemGetAllocationGranularity(&mut page, &properties, 0) })?;
         let mapped_bytes = bytes.next_multiple_of(page.max(1));
         let Some(reservation) = Reservation::anywhere(mapped_bytes) else {
             return Error::invalid("durable memory has 16 TiB of addresses in all; ask for less");
@@ -66,7 +71,8 @@ impl<T: Pod> DurableBuffer<T> {
             let mut allocation = 0;
             // SAFETY: both pointers are to live values.
             unsafe { api.cuMemCreate(&mut allocation, mapped_bytes, &properties, 0) }?;
-            let unmapped = Mapping { allocation: Some(allocation), bytes: mapped_bytes, ..Default::default() };
+            let unmapped =
+                Mapping { allocation: Some(allocation), bytes: mapped_bytes, ..Default::default() };
             Ok((Object::Mapping(Box::new(unmapped)), allocation))
         })?;
         let descriptor = generation.call_blocking(|api| {
@@ -148,16 +154,27 @@ impl<T: Pod> DurableBuffer<T> {
     fn map(&self, context: &Context, access: Access, hint: u64) -> Result<DeviceBuffer<T>> {
         let generation = context.current()?;
         let bytes = match &self.store.place {
-            Place::Device { mapped_bytes, uuid, .. } if *uuid == generation.device.uuid => *mapped_bytes,
-            _ => return Error::invalid("the buffer is on another GPU; attach it to a context there"),
+            Place::Device { mapped_bytes, uuid, .. } if *uuid == generation.device.uuid => {
+                *mapped_bytes
+            }
+            _ => {
+                return Error::invalid("the buffer is on another GPU; attach it to a context there");
+            }
         };
         let is_writable = access == Access::ReadWrite;
         if is_writable && !self.store.may_write {
             return Error::invalid("the buffer was shared read-only; share it for writing");
         }
         let rights = CUmemAccessDesc {
-            location: CUmemLocation { type_: CU_MEM_LOCATION_TYPE_DEVICE, id: generation.raw_device },
-            flags: if is_writable { CU_MEM_ACCESS_FLAGS_PROT_READWRITE } else { CU_MEM_ACCESS_FLAGS_PROT_READ },
+            location: CUmemLocation {
+                type_: CU_MEM_LOCATION_TYPE_DEVICE,
+                id: generation.raw_device,
+            },
+            flags: if is_writable {
+                CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+            } else {
+                CU_MEM_ACCESS_FLAGS_PROT_READ
+            },
         };
         let (handle, (address, outcome)) = generation.create_blocking(|api| {
             let mut mapping = Box::new(Mapping { bytes, ..Default::default() });

@@ -84,7 +84,8 @@ impl<T: Pod> DurableHost<T> {
         let generation = context.current()?;
         // A view of its own, since a driver registers each address once and a poisoned one
         // never lets go.
-        let pinned = generation.pin(view_of(&self.store)?, self.store.attachment(Some(&generation)))?;
+        let pinned =
+            generation.pin(view_of(&self.store)?, self.store.attachment(Some(&generation)))?;
         Ok(DeviceBuffer::new(pinned.handle, pinned.address, self.len))
     }
 
@@ -146,7 +147,9 @@ impl<T: Pod> DurableHost<T> {
     fn check(&self, index: usize, count: usize) -> Result<()> {
         if index.checked_add(count).is_none_or(|end| end > self.len) {
             let len = self.len;
-            return Error::invalid(format!("{count} values at {index} pass the end, {len}; use fewer"));
+            return Error::invalid(format!(
+                "{count} values at {index} pass the end, {len}; use fewer"
+            ));
         }
         Ok(())
     }

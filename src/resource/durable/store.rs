@@ -11,7 +11,11 @@ use std::sync::{Arc, Mutex};
 pub(crate) enum Place {
     Host,
     /// `mapped_bytes` is the size rounded up to the device's pages.
-    Device { address: u64, mapped_bytes: usize, uuid: String },
+    Device {
+        address: u64,
+        mapped_bytes: usize,
+        uuid: String,
+    },
 }
 
 pub(crate) struct Store {
@@ -53,7 +57,14 @@ impl Store {
         may_write: bool,
         _reservation: Option<Reservation>,
     ) -> Arc<Store> {
-        Arc::new(Store { descriptor, bytes, place, may_write, marks: Mutex::default(), _reservation })
+        Arc::new(Store {
+            descriptor,
+            bytes,
+            place,
+            may_write,
+            marks: Mutex::default(),
+            _reservation,
+        })
     }
 
     pub(super) fn attachment(self: &Arc<Self>, writer: Option<&Arc<Generation>>) -> Keepsake {

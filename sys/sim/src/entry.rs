@@ -43,7 +43,10 @@ unsafe impl Resolver for Selector {
     }
 }
 
-fn dispatch(function: &'static str, mut work: impl FnMut(&mut Call<'_>) -> Result<(), Code>) -> Code {
+fn dispatch(
+    function: &'static str,
+    mut work: impl FnMut(&mut Call<'_>) -> Result<(), Code>,
+) -> Code {
     // SAFETY: the table selects its resolver, which it owns, just before each call.
     let Some(Selector { sim, id, .. }) = (unsafe { SELECTED.get().as_ref() }) else {
         return Code::NOT_INITIALIZED;
@@ -85,7 +88,10 @@ fn dispatch(function: &'static str, mut work: impl FnMut(&mut Call<'_>) -> Resul
     }
     if has_waited {
         let count = |world: &mut crate::World, by| {
-            world.copies.entry(*id).and_modify(|copy| copy.waiting = copy.waiting.wrapping_add_signed(by));
+            world
+                .copies
+                .entry(*id)
+                .and_modify(|copy| copy.waiting = copy.waiting.wrapping_add_signed(by));
         };
         count(&mut world, 1);
         drop(world);

@@ -48,8 +48,10 @@ impl Injection {
 
     pub(crate) fn parse(rule: &str) -> Result<Injection, String> {
         let wrong = || format!("RELIGHT_SIM_FAIL has {rule:?}; write it like cuInit=803");
-        let (function, effect) =
-            rule.split_once('=').filter(|(name, _)| Api::FUNCTIONS.contains(name)).ok_or_else(wrong)?;
+        let (function, effect) = rule
+            .split_once('=')
+            .filter(|(name, _)| Api::FUNCTIONS.contains(name))
+            .ok_or_else(wrong)?;
         let effect = match effect {
             "hang" => Effect::Hang,
             "crash" => Effect::Crash,

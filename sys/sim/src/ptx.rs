@@ -29,7 +29,9 @@ fn is_binary(image: &[u8]) -> bool {
 fn words(image: &[u8]) -> Vec<&str> {
     let text = str::from_utf8(image).ok().filter(|_| !is_binary(image)).unwrap_or_default();
     let code = text.lines().map(|line| line.split_once("//").map_or(line, |(code, _)| code));
-    code.flat_map(|line| line.split([' ', '\t', '(', ')', ',', ';'])).filter(|it| !it.is_empty()).collect()
+    code.flat_map(|line| line.split([' ', '\t', '(', ')', ',', ';']))
+        .filter(|it| !it.is_empty())
+        .collect()
 }
 
 /// The code and the log of a module that does not load.
@@ -41,10 +43,16 @@ pub(crate) fn check(image: &[u8]) -> Result<(), (Code, &'static str)> {
     });
     match target {
         _ if is_binary(image) => Ok(()),
-        _ if !image.is_ascii() => Err((Code::INVALID_PTX, "simulated ptxas: fatal: a character is not ASCII")),
+        _ if !image.is_ascii() => {
+            Err((Code::INVALID_PTX, "simulated ptxas: fatal: a character is not ASCII"))
+        }
         None => Err((Code::INVALID_PTX, "simulated ptxas: fatal: there is no .target")),
-        Some(91..) => Err((Code::INVALID_PTX, "simulated ptxas: fatal: the .target is above sm_90")),
-        _ if count('{') != count('}') => Err((Code::INVALID_PTX, "simulated ptxas: fatal: syntax error")),
+        Some(91..) => {
+            Err((Code::INVALID_PTX, "simulated ptxas: fatal: the .target is above sm_90"))
+        }
+        _ if count('{') != count('}') => {
+            Err((Code::INVALID_PTX, "simulated ptxas: fatal: syntax error"))
+        }
         _ => Ok(()),
     }
 }

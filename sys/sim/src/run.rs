@@ -48,7 +48,8 @@ impl Call<'_> {
         match operation {
             Operation::Kernel(launch) => return self.run_kernel(launch),
             Operation::Copy { to, from, bytes } => {
-                let (to, from) = (memory.locate(*to, *bytes, WRITE)?, memory.locate(*from, *bytes, READ)?);
+                let (to, from) =
+                    (memory.locate(*to, *bytes, WRITE)?, memory.locate(*from, *bytes, READ)?);
                 // SAFETY: both were located with this length.
                 unsafe { to.copy_from(from, *bytes) };
             }
@@ -58,17 +59,22 @@ impl Call<'_> {
                 unsafe {
                     match (&**pattern, *stride) {
                         (&[byte], 1) => to.write_bytes(byte, *count),
-                        _ => (0..*count).for_each(|at| to.add(at * *stride).copy_from(pattern.as_ptr(), pattern.len())),
+                        _ => (0..*count).for_each(|at| {
+                            to.add(at * *stride).copy_from(pattern.as_ptr(), pattern.len())
+                        }),
                     }
                 }
             }
             Operation::Record(event) => {
-                if let Some((_, Thing::Event { pending, reached })) = self.copy.things.get_mut(event) {
+                if let Some((_, Thing::Event { pending, reached })) =
+                    self.copy.things.get_mut(event)
+                {
                     (*pending, *reached) = (*pending - 1, Some(Instant::now()));
                 }
             }
             Operation::Await(event) => {
-                let records = |it: &Operation| matches!(it, Operation::Record(other) if other == event);
+                let records =
+                    |it: &Operation| matches!(it, Operation::Record(other) if other == event);
                 if self.copy.streams.values().any(|stream| stream.queue.iter().any(records)) {
                     return Ok(Progress::Running);
                 }
@@ -86,7 +92,8 @@ impl Call<'_> {
         let mut kernel = Kernel {
             launch,
             memory: &mut self.copy.memory,
-            multiprocessors: self.machine.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) as u32,
+            multiprocessors: self.machine.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+                as u32,
             stores_garbage: self.machine.stores_garbage,
         };
         let Ok(progress) = catch_unwind(AssertUnwindSafe(|| (launch.twin.run)(&mut kernel))) else {
@@ -95,7 +102,9 @@ impl Call<'_> {
         };
         let has_watchdog = matches!(self.machine.profile, Profile::Watchdog { .. });
         match progress {
-            Ok(Progress::Running) if has_watchdog && started.elapsed() > WATCHDOG => Err(Code::LAUNCH_TIMEOUT),
+            Ok(Progress::Running) if has_watchdog && started.elapsed() > WATCHDOG => {
+                Err(Code::LAUNCH_TIMEOUT)
+            }
             progress => progress,
         }
     }
@@ -112,7 +121,8 @@ impl Call<'_> {
             _ => {}
         }
         self.copy.contexts.entry(context).and_modify(|context| context.poison = Some(code));
-        let hit = self.copy.streams.values_mut().filter(|it| is_contagious || it.context == context);
+        let hit =
+            self.copy.streams.values_mut().filter(|it| is_contagious || it.context == context);
         hit.for_each(|stream| stream.queue.clear());
     }
 }

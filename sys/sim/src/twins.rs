@@ -68,8 +68,10 @@ fn work(sim: &Sim) {
     });
     sim.twin("work_scale", &[8, 8, 4, 4], |kernel| {
         let (factor, count): (u32, u32) = (kernel.arg(2)?, kernel.arg(3)?);
-        let input = kernel.read::<u32>(kernel.arg(1)?, threads(kernel).min(count.into()) as usize)?;
-        let scaled = (0..).zip(input).map(|(at, value)| value.wrapping_mul(factor).wrapping_add(at));
+        let input =
+            kernel.read::<u32>(kernel.arg(1)?, threads(kernel).min(count.into()) as usize)?;
+        let scaled =
+            (0..).zip(input).map(|(at, value)| value.wrapping_mul(factor).wrapping_add(at));
         kernel.write(kernel.arg(0)?, &scaled.collect::<Vec<u32>>()).map(|()| Done)
     });
     sim.twin("work_checksum", &[8, 8, 8], |kernel| {

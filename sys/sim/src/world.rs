@@ -77,9 +77,20 @@ pub(crate) struct Context {
 }
 
 pub(crate) enum Thing {
-    Event { pending: u32, reached: Option<Instant> },
-    Module { image: Vec<u8>, globals: BTreeMap<String, (Id, usize)>, functions: BTreeMap<String, Id> },
-    Function { twin: Arc<Twin>, most_shared: u32, module: Id },
+    Event {
+        pending: u32,
+        reached: Option<Instant>,
+    },
+    Module {
+        image: Vec<u8>,
+        globals: BTreeMap<String, (Id, usize)>,
+        functions: BTreeMap<String, Id>,
+    },
+    Function {
+        twin: Arc<Twin>,
+        most_shared: u32,
+        module: Id,
+    },
     Graph(Vec<Operation>),
     Pool,
     Allocation(Arc<File>, CUdevice, usize),
@@ -193,7 +204,8 @@ impl Machine {
     }
 
     pub fn free_on(&self, device: CUdevice) -> usize {
-        let used: usize = self.used.range((device, 0)..=(device, Id::MAX)).map(|(_, bytes)| bytes).sum();
+        let used: usize =
+            self.used.range((device, 0)..=(device, Id::MAX)).map(|(_, bytes)| bytes).sum();
         self.memory.saturating_sub(used)
     }
 
@@ -207,7 +219,8 @@ impl Machine {
 impl Memory {
     /// The host's pointer to `bytes` at `address`, if they all lie in one region that allows it.
     pub fn locate(&mut self, address: Id, bytes: usize, access: u32) -> Result<*mut u8, Code> {
-        let (&start, region) = self.regions.range_mut(..=address).next_back().ok_or(Code::ILLEGAL_ADDRESS)?;
+        let (&start, region) =
+            self.regions.range_mut(..=address).next_back().ok_or(Code::ILLEGAL_ADDRESS)?;
         let offset = (address - start) as usize;
         if offset.saturating_add(bytes) > region.bytes || region.access & access != access {
             return Err(Code::ILLEGAL_ADDRESS);

@@ -20,7 +20,8 @@ pub fn take() -> bool {
 
 pub fn is_cut_off() -> bool {
     // SAFETY: the page stays mapped for as long as this code is.
-    let is_blank = |taken: &Footprint| unsafe { (taken.device_page as *const u8).read_volatile() == 0 };
+    let is_blank =
+        |taken: &Footprint| unsafe { (taken.device_page as *const u8).read_volatile() == 0 };
     TAKEN.get().and_then(Option::as_ref).is_some_and(is_blank)
 }
 
@@ -55,7 +56,10 @@ unsafe fn take_once() -> Option<Footprint> {
         let mut address: sockaddr_un = std::mem::zeroed();
         address.sun_family = AF_UNIX as sa_family_t;
         let name = format!("simulated-cuda-{}", getpid());
-        address.sun_path[1..].iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as c_char);
+        address.sun_path[1..]
+            .iter_mut()
+            .zip(name.bytes())
+            .for_each(|(to, byte)| *to = byte as c_char);
         let socket = checked(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0))?;
         checked(bind(socket, (&raw const address).cast(), size_of_val(&address) as socklen_t))?;
 
@@ -73,11 +77,15 @@ unsafe fn take_once() -> Option<Footprint> {
         let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
         let reserved = mapped(mmap(null_mut(), 256 << 20, PROT_NONE, flags, -1, 0))?;
         munmap(reserved.byte_add(64 << 20), 64 << 20);
-        mapped(mmap(reserved, 1 << 20, PROT_READ | PROT_WRITE, flags | MAP_FIXED, -1, 0))?.write_bytes(1, 1 << 20);
+        mapped(mmap(reserved, 1 << 20, PROT_READ | PROT_WRITE, flags | MAP_FIXED, -1, 0))?
+            .write_bytes(1, 1 << 20);
         std::hint::black_box(std::ptr::NonNull::new(malloc(100 << 10))?).write_bytes(1, 100 << 10);
 
         let (mut key, mut thread) = (0, 0);
-        let routine = std::mem::transmute::<unsafe extern "C" fn() -> c_int, extern "C" fn(*mut c_void) -> *mut c_void>(pause);
+        let routine = std::mem::transmute::<
+            unsafe extern "C" fn() -> c_int,
+            extern "C" fn(*mut c_void) -> *mut c_void,
+        >(pause);
         let failures = pthread_key_create(&mut key, Some(destructor))
             | pthread_create(&mut thread, null_mut(), routine, null_mut())
             | atexit(handler)

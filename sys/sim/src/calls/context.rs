@@ -21,7 +21,9 @@ impl Call<'_> {
         }
         match self.machine.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_MODE) as u32 {
             CU_COMPUTEMODE_PROHIBITED => return Err(Code::UNKNOWN),
-            CU_COMPUTEMODE_EXCLUSIVE_PROCESS if self.machine.owners.iter().any(|it| it.0 == device) => {
+            CU_COMPUTEMODE_EXCLUSIVE_PROCESS
+                if self.machine.owners.iter().any(|it| it.0 == device) =>
+            {
                 return Err(Code::DEVICE_UNAVAILABLE);
             }
             _ => {}
@@ -37,10 +39,14 @@ impl Call<'_> {
     fn close(&mut self, id: Id) -> Outcome {
         self.await_idle(id)?;
         let Some(context) = self.copy.contexts.remove(&id) else { return Ok(()) };
-        let regions = self.copy.memory.regions.iter().filter(|(_, region)| region.context == Some(id));
+        let regions =
+            self.copy.memory.regions.iter().filter(|(_, region)| region.context == Some(id));
         let left: Vec<Id> = regions.map(|(&address, _)| address).collect();
         let is_old = self.machine.profile == Profile::OldDriver;
-        if is_old && context.poison.is_some() && left.iter().any(|&at| self.is_allocation(at) && !self.is_global(at)) {
+        if is_old
+            && context.poison.is_some()
+            && left.iter().any(|&at| self.is_allocation(at) && !self.is_global(at))
+        {
             self.copy.poison = Some(Code::UNKNOWN);
         }
         left.into_iter().for_each(|address| self.release_region(address));
@@ -64,7 +70,12 @@ impl Call<'_> {
         self.copy.primaries.values().any(|primary| primary.0 == id)
     }
 
-    pub unsafe fn cuCtxCreate_v2(&mut self, context: *mut CUcontext, _: c_uint, device: CUdevice) -> Outcome {
+    pub unsafe fn cuCtxCreate_v2(
+        &mut self,
+        context: *mut CUcontext,
+        _: c_uint,
+        device: CUdevice,
+    ) -> Outcome {
         let id = self.new_handle();
         self.open(id, device)?;
         self.thread().stack.push(id);
@@ -82,7 +93,11 @@ impl Call<'_> {
         Ok(())
     }
 
-    pub unsafe fn cuDevicePrimaryCtxRetain(&mut self, context: *mut CUcontext, device: CUdevice) -> Outcome {
+    pub unsafe fn cuDevicePrimaryCtxRetain(
+        &mut self,
+        context: *mut CUcontext,
+        device: CUdevice,
+    ) -> Outcome {
         self.copy.poison.map_or(Ok(()), Err)?;
         let fresh = self.new_handle();
         let (id, count) = *self.copy.primaries.entry(device).or_insert((fresh, 0));
@@ -149,7 +164,11 @@ impl Call<'_> {
         self.idle_context().map(drop)
     }
 
-    pub unsafe fn cuCtxGetStreamPriorityRange(&mut self, least: *mut c_int, greatest: *mut c_int) -> Outcome {
+    pub unsafe fn cuCtxGetStreamPriorityRange(
+        &mut self,
+        least: *mut c_int,
+        greatest: *mut c_int,
+    ) -> Outcome {
         self.context()?;
         unsafe { least.put(0).and(greatest.put(-5)) }
     }

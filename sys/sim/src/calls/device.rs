@@ -39,7 +39,13 @@ impl Call<'_> {
         unsafe { version.put(number) }
     }
 
-    pub unsafe fn cuLogsDumpToMemory(&mut self, _: *mut c_uint, buffer: *mut c_char, size: *mut usize, _: c_uint) -> Outcome {
+    pub unsafe fn cuLogsDumpToMemory(
+        &mut self,
+        _: *mut c_uint,
+        buffer: *mut c_char,
+        size: *mut usize,
+        _: c_uint,
+    ) -> Outcome {
         unsafe { size.put(put_text(buffer, *size, &self.copy.log)?) }
     }
 
@@ -52,7 +58,12 @@ impl Call<'_> {
         unsafe { device.put(ordinal) }
     }
 
-    pub unsafe fn cuDeviceGetName(&mut self, name: *mut c_char, capacity: c_int, device: CUdevice) -> Outcome {
+    pub unsafe fn cuDeviceGetName(
+        &mut self,
+        name: *mut c_char,
+        capacity: c_int,
+        device: CUdevice,
+    ) -> Outcome {
         self.check_device(device)?;
         unsafe { put_text(name, capacity.max(0) as usize, "Simulated GPU") }.map(drop)
     }
@@ -69,7 +80,12 @@ impl Call<'_> {
         unsafe { bytes.put(self.machine.memory) }
     }
 
-    pub unsafe fn cuDeviceGetAttribute(&mut self, value: *mut c_int, attribute: c_uint, device: CUdevice) -> Outcome {
+    pub unsafe fn cuDeviceGetAttribute(
+        &mut self,
+        value: *mut c_int,
+        attribute: c_uint,
+        device: CUdevice,
+    ) -> Outcome {
         self.check_device(device)?;
         let last = if self.machine.profile == Profile::OldDriver { 119 } else { 147 };
         if !(1..=last).contains(&attribute) {

@@ -22,11 +22,19 @@ impl Call<'_> {
         })
     }
 
-    pub(super) fn add_region(&mut self, address: Id, bytes: usize, backing: Backing, device: CUdevice, context: Option<Id>) {
+    pub(super) fn add_region(
+        &mut self,
+        address: Id,
+        bytes: usize,
+        backing: Backing,
+        device: CUdevice,
+        context: Option<Id>,
+    ) {
         let memory = &mut self.copy.memory;
         memory.regions_made += 1;
         let access = if matches!(backing, Backing::Mapped(_)) { 0 } else { WRITE };
-        let region = Region { bytes, backing, device, context, access, identity: memory.regions_made };
+        let region =
+            Region { bytes, backing, device, context, access, identity: memory.regions_made };
         memory.regions.insert(address, region);
     }
 
@@ -46,14 +54,19 @@ impl Call<'_> {
     }
 
     pub fn release_region(&mut self, address: Id) {
-        if let Some(Region { backing: Backing::Device(_), bytes, device, .. }) = self.copy.memory.regions.remove(&address) {
+        if let Some(Region { backing: Backing::Device(_), bytes, device, .. }) =
+            self.copy.memory.regions.remove(&address)
+        {
             self.refund(device, bytes);
             self.copy.memory.freed.entry(bytes).or_default().push(address);
         }
     }
 
     pub(super) fn is_allocation(&self, address: Id) -> bool {
-        matches!(self.copy.memory.regions.get(&address), Some(Region { backing: Backing::Device(_), .. }))
+        matches!(
+            self.copy.memory.regions.get(&address),
+            Some(Region { backing: Backing::Device(_), .. })
+        )
     }
 
     fn locate(&mut self, address: Id, bytes: usize, access: u32) -> Outcome<*mut u8> {
@@ -65,20 +78,41 @@ impl Call<'_> {
 
     /// A copy with pageable memory waits for the stream and is done at once; one with
     /// registered memory is queued.
-    unsafe fn transfer(&mut self, device: Id, host: *mut u8, bytes: usize, stream: CUstream, access: u32) -> Outcome {
+    unsafe fn transfer(
+        &mut self,
+        device: Id,
+        host: *mut u8,
+        bytes: usize,
+        stream: CUstream,
+        access: u32,
+    ) -> Outcome {
         self.stream(stream)?;
         self.locate(device, bytes, access)?;
         if self.copy.memory.locate(host as Id, bytes, READ) == Ok(host) {
-            let (to, from) = if access == WRITE { (device, host as Id) } else { (host as Id, device) };
+            let (to, from) =
+                if access == WRITE { (device, host as Id) } else { (host as Id, device) };
             return self.enqueue(stream, Operation::Copy { to, from, bytes });
         }
         self.cuStreamSynchronize(stream)?;
         let device = self.locate(device, bytes, access)?;
-        unsafe { if access == WRITE { device.copy_from(host, bytes) } else { device.copy_to(host, bytes) } };
+        unsafe {
+            if access == WRITE {
+                device.copy_from(host, bytes)
+            } else {
+                device.copy_to(host, bytes)
+            }
+        };
         Ok(())
     }
 
-    fn fill(&mut self, to: Id, pattern: Vec<u8>, stride: usize, count: usize, stream: CUstream) -> Outcome {
+    fn fill(
+        &mut self,
+        to: Id,
+        pattern: Vec<u8>,
+        stride: usize,
+        count: usize,
+        stream: CUstream,
+    ) -> Outcome {
         self.stream(stream)?;
         let Some(last) = count.checked_sub(1) else { return Ok(()) };
         self.locate(to, stride * last + pattern.len(), WRITE)?;
@@ -106,7 +140,9 @@ impl Call<'_> {
         let is_pooled = self.copy.memory.regions[&address].context.is_none();
         let state = if is_pooled { self.context() } else { self.idle_context() };
         // The old driver frees in a poisoned context, though it still returns the fault's code.
-        if state.is_ok() || state != Err(super::BLOCKED) && self.machine.profile == Profile::OldDriver {
+        if state.is_ok()
+            || state != Err(super::BLOCKED) && self.machine.profile == Profile::OldDriver
+        {
             self.release_region(address);
         }
         state.map(drop)
@@ -132,43 +168,93 @@ impl Call<'_> {
         Ok(())
     }
 
-    pub unsafe fn cuMemHostGetDevicePointer_v2(&mut self, address: *mut CUdeviceptr, host: *mut c_void, _: c_uint) -> Outcome {
+    pub unsafe fn cuMemHostGetDevicePointer_v2(
+        &mut self,
+        address: *mut CUdeviceptr,
+        host: *mut c_void,
+        _: c_uint,
+    ) -> Outcome {
         self.context()?;
         self.locate(host as Id, 1, READ)?;
         unsafe { address.put(host as Id) }
     }
 
-    pub unsafe fn cuPointerGetAttribute(&mut self, value: *mut c_void, attribute: c_uint, address: CUdeviceptr) -> Outcome {
+    pub unsafe fn cuPointerGetAttribute(
+        &mut self,
+        value: *mut c_void,
+        attribute: c_uint,
+        address: CUdeviceptr,
+    ) -> Outcome {
         match self.copy.memory.regions.get(&address) {
-            Some(region) if attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID => unsafe { value.cast::<u64>().put(region.identity) },
+            Some(region) if attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID => unsafe {
+                value.cast::<u64>().put(region.identity)
+            },
             _ => Err(Code::INVALID_VALUE),
         }
     }
 
-    pub unsafe fn cuMemcpyHtoDAsync_v2(&mut self, to: CUdeviceptr, from: *const c_void, bytes: usize, stream: CUstream) -> Outcome {
+    pub unsafe fn cuMemcpyHtoDAsync_v2(
+        &mut self,
+        to: CUdeviceptr,
+        from: *const c_void,
+        bytes: usize,
+        stream: CUstream,
+    ) -> Outcome {
         unsafe { self.transfer(to, from.cast_mut().cast(), bytes, stream, WRITE) }
     }
 
-    pub unsafe fn cuMemcpyDtoHAsync_v2(&mut self, to: *mut c_void, from: CUdeviceptr, bytes: usize, stream: CUstream) -> Outcome {
+    pub unsafe fn cuMemcpyDtoHAsync_v2(
+        &mut self,
+        to: *mut c_void,
+        from: CUdeviceptr,
+        bytes: usize,
+        stream: CUstream,
+    ) -> Outcome {
         unsafe { self.transfer(from, to.cast(), bytes, stream, READ) }
     }
 
-    pub fn cuMemcpyDtoDAsync_v2(&mut self, to: CUdeviceptr, from: CUdeviceptr, bytes: usize, stream: CUstream) -> Outcome {
+    pub fn cuMemcpyDtoDAsync_v2(
+        &mut self,
+        to: CUdeviceptr,
+        from: CUdeviceptr,
+        bytes: usize,
+        stream: CUstream,
+    ) -> Outcome {
         self.stream(stream)?;
         self.locate(to, bytes, WRITE)?;
         self.locate(from, bytes, READ)?;
         self.enqueue(stream, Operation::Copy { to, from, bytes })
     }
 
-    pub fn cuMemsetD8Async(&mut self, to: CUdeviceptr, value: u8, count: usize, stream: CUstream) -> Outcome {
+    pub fn cuMemsetD8Async(
+        &mut self,
+        to: CUdeviceptr,
+        value: u8,
+        count: usize,
+        stream: CUstream,
+    ) -> Outcome {
         self.fill(to, vec![value], 1, count, stream)
     }
 
-    pub fn cuMemsetD2D8Async(&mut self, to: CUdeviceptr, pitch: usize, value: u8, width: usize, height: usize, stream: CUstream) -> Outcome {
+    pub fn cuMemsetD2D8Async(
+        &mut self,
+        to: CUdeviceptr,
+        pitch: usize,
+        value: u8,
+        width: usize,
+        height: usize,
+        stream: CUstream,
+    ) -> Outcome {
         self.fill(to, vec![value; width], pitch, height, stream)
     }
 
-    pub fn cuMemsetD32Async(&mut self, to: CUdeviceptr, value: c_uint, count: usize, stream: CUstream) -> Outcome {
+    pub fn cuMemsetD32Async(
+        &mut self,
+        to: CUdeviceptr,
+        value: c_uint,
+        count: usize,
+        stream: CUstream,
+    ) -> Outcome {
         self.fill(to, value.to_ne_bytes().into(), 4, count, stream)
     }
 
@@ -176,7 +262,11 @@ impl Call<'_> {
         self.thing(pool as Id, |thing| matches!(thing, Thing::Pool).then_some(()))
     }
 
-    pub unsafe fn cuMemPoolCreate(&mut self, pool: *mut CUmemoryPool, _: *const CUmemPoolProps) -> Outcome {
+    pub unsafe fn cuMemPoolCreate(
+        &mut self,
+        pool: *mut CUmemoryPool,
+        _: *const CUmemPoolProps,
+    ) -> Outcome {
         self.context()?;
         unsafe { pool.put(self.add(None, Thing::Pool) as _) }
     }
@@ -189,12 +279,23 @@ impl Call<'_> {
         self.check_pool(pool)
     }
 
-    pub fn cuMemPoolSetAttribute(&mut self, pool: CUmemoryPool, _: c_uint, _: *mut c_void) -> Outcome {
+    pub fn cuMemPoolSetAttribute(
+        &mut self,
+        pool: CUmemoryPool,
+        _: c_uint,
+        _: *mut c_void,
+    ) -> Outcome {
         self.check_pool(pool)
     }
 
     /// Pool memory belongs to no context, and so outlives a reset.
-    pub unsafe fn cuMemAllocFromPoolAsync(&mut self, address: *mut CUdeviceptr, bytes: usize, pool: CUmemoryPool, stream: CUstream) -> Outcome {
+    pub unsafe fn cuMemAllocFromPoolAsync(
+        &mut self,
+        address: *mut CUdeviceptr,
+        bytes: usize,
+        pool: CUmemoryPool,
+        stream: CUstream,
+    ) -> Outcome {
         self.check_pool(pool)?;
         self.stream(stream)?;
         unsafe { address.put(self.allocate(bytes, None)?) }

@@ -54,7 +54,12 @@ fn this_thread() -> u64 {
 }
 
 impl<'a> Call<'a> {
-    pub fn new(machine: &'a mut Machine, copy: &'a mut DriverCopy, id: Id, function: &'static str) -> Self {
+    pub fn new(
+        machine: &'a mut Machine,
+        copy: &'a mut DriverCopy,
+        id: Id,
+        function: &'static str,
+    ) -> Self {
         Call { machine, copy, id, function }
     }
 
@@ -135,11 +140,17 @@ impl<'a> Call<'a> {
     }
 
     /// Looks a handle up, in a context that works. `pick` says whether it is of the right kind.
-    fn thing<'s, T>(&'s mut self, id: Id, pick: impl FnOnce(&'s mut Thing) -> Option<T>) -> Outcome<T> {
+    fn thing<'s, T>(
+        &'s mut self,
+        id: Id,
+        pick: impl FnOnce(&'s mut Thing) -> Option<T>,
+    ) -> Outcome<T> {
         let current = self.context()?;
-        let found = self.copy.things.get_mut(&id).filter(|(it, _)| it.is_none_or(|it| it == current));
+        let found =
+            self.copy.things.get_mut(&id).filter(|(it, _)| it.is_none_or(|it| it == current));
         found.and_then(|(_, thing)| pick(thing)).ok_or_else(|| {
-            self.machine.violation(format!("{}: handle {id:#x} is stale or foreign", self.function));
+            self.machine
+                .violation(format!("{}: handle {id:#x} is stale or foreign", self.function));
             Code::INVALID_HANDLE
         })
     }

@@ -18,7 +18,10 @@ const MOST_IN_CLUSTER: u32 = 8;
 type Globals = BTreeMap<String, (Id, usize)>;
 
 impl Call<'_> {
-    fn module(&mut self, module: CUmodule) -> Outcome<(&[u8], &Globals, &mut BTreeMap<String, Id>)> {
+    fn module(
+        &mut self,
+        module: CUmodule,
+    ) -> Outcome<(&[u8], &Globals, &mut BTreeMap<String, Id>)> {
         self.thing(module as Id, |thing| match thing {
             Thing::Module { image, globals, functions } => Some((&**image, &*globals, functions)),
             _ => None,
@@ -27,17 +30,32 @@ impl Call<'_> {
 
     fn kernel(&mut self, function: CUfunction) -> Outcome<(Arc<Twin>, &mut u32, CUmodule)> {
         self.thing(function as Id, |thing| match thing {
-            Thing::Function { twin, most_shared, module } => Some((twin.clone(), most_shared, *module as _)),
+            Thing::Function { twin, most_shared, module } => {
+                Some((twin.clone(), most_shared, *module as _))
+            }
             _ => None,
         })
     }
 
-    pub unsafe fn cuModuleLoadDataEx(&mut self, module: *mut CUmodule, image: *const c_void, count: c_uint, options: *mut c_uint, values: *mut *mut c_void) -> Outcome {
+    pub unsafe fn cuModuleLoadDataEx(
+        &mut self,
+        module: *mut CUmodule,
+        image: *const c_void,
+        count: c_uint,
+        options: *mut c_uint,
+        values: *mut *mut c_void,
+    ) -> Outcome {
         let context = self.idle_context()?;
         let image = unsafe { ptx::copy_image(image.cast()) };
         if let Err((code, log)) = ptx::check(&image) {
-            let value = |option| (0..count as usize).find(|&at| unsafe { *options.add(at) } == option).map(|at| unsafe { *values.add(at) });
-            if let Some((buffer, size)) = value(CU_JIT_ERROR_LOG_BUFFER).zip(value(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)) {
+            let value = |option| {
+                (0..count as usize)
+                    .find(|&at| unsafe { *options.add(at) } == option)
+                    .map(|at| unsafe { *values.add(at) })
+            };
+            if let Some((buffer, size)) =
+                value(CU_JIT_ERROR_LOG_BUFFER).zip(value(CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES))
+            {
                 unsafe { put_text(buffer.cast(), size as usize, log) }?;
             }
             return Err(code);
@@ -52,7 +70,9 @@ impl Call<'_> {
 
     pub fn cuModuleUnload(&mut self, module: CUmodule) -> Outcome {
         self.idle_context()?;
-        if let Thing::Module { globals, functions, .. } = self.remove(module as Id, |it| matches!(it, Thing::Module { .. }))? {
+        if let Thing::Module { globals, functions, .. } =
+            self.remove(module as Id, |it| matches!(it, Thing::Module { .. }))?
+        {
             globals.into_values().for_each(|(address, _)| self.release_region(address));
             functions.into_values().for_each(|id| drop(self.copy.things.remove(&id)));
         }
@@ -66,7 +86,12 @@ impl Call<'_> {
         })
     }
 
-    pub unsafe fn cuModuleGetFunction(&mut self, function: *mut CUfunction, module: CUmodule, name: *const c_char) -> Outcome {
+    pub unsafe fn cuModuleGetFunction(
+        &mut self,
+        function: *mut CUfunction,
+        module: CUmodule,
+        name: *const c_char,
+    ) -> Outcome {
         let (context, name) = (self.context()?, unsafe { CStr::from_ptr(name) }.to_string_lossy());
         let (image, _, functions) = self.module(module)?;
         if let Some(&known) = functions.get(&*name) {
@@ -79,18 +104,32 @@ impl Call<'_> {
             self.log(&format!("the kernel {name} has no twin; define one with Sim::twin"));
             return Err(Code::NOT_SUPPORTED);
         };
-        let id = self.add(Some(context), Thing::Function { twin, most_shared: DEFAULT_SHARED, module: module as Id });
+        let id = self.add(
+            Some(context),
+            Thing::Function { twin, most_shared: DEFAULT_SHARED, module: module as Id },
+        );
         self.module(module)?.2.insert(name.into(), id);
         unsafe { function.put(id as _) }
     }
 
-    pub unsafe fn cuModuleGetGlobal_v2(&mut self, address: *mut CUdeviceptr, bytes: *mut usize, module: CUmodule, name: *const c_char) -> Outcome {
+    pub unsafe fn cuModuleGetGlobal_v2(
+        &mut self,
+        address: *mut CUdeviceptr,
+        bytes: *mut usize,
+        module: CUmodule,
+        name: *const c_char,
+    ) -> Outcome {
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
         let found = *self.module(module)?.1.get(&*name).ok_or(Code::NOT_FOUND)?;
         unsafe { address.put(found.0).and(bytes.put(found.1)) }
     }
 
-    pub unsafe fn cuFuncGetAttribute(&mut self, value: *mut c_int, attribute: c_uint, function: CUfunction) -> Outcome {
+    pub unsafe fn cuFuncGetAttribute(
+        &mut self,
+        value: *mut c_int,
+        attribute: c_uint,
+        function: CUfunction,
+    ) -> Outcome {
         let most_shared = *self.kernel(function)?.1 as c_int;
         let found = match attribute {
             CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK => 1024,
@@ -102,17 +141,30 @@ impl Call<'_> {
         unsafe { value.put(found) }
     }
 
-    pub fn cuFuncSetAttribute(&mut self, function: CUfunction, attribute: c_uint, value: c_int) -> Outcome {
+    pub fn cuFuncSetAttribute(
+        &mut self,
+        function: CUfunction,
+        attribute: c_uint,
+        value: c_int,
+    ) -> Outcome {
         let most_shared = self.kernel(function)?.1;
         match (attribute, value) {
-            (CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 0..=MOST_SHARED) => *most_shared = value as u32,
+            (CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 0..=MOST_SHARED) => {
+                *most_shared = value as u32
+            }
             (9..16, _) => {}
             _ => return Err(Code::INVALID_VALUE),
         }
         Ok(())
     }
 
-    pub unsafe fn cuFuncGetParamInfo(&mut self, function: CUfunction, index: usize, offset: *mut usize, size: *mut usize) -> Outcome {
+    pub unsafe fn cuFuncGetParamInfo(
+        &mut self,
+        function: CUfunction,
+        index: usize,
+        offset: *mut usize,
+        size: *mut usize,
+    ) -> Outcome {
         let twin = self.kernel(function)?.0;
         let own = *twin.parameters.get(index).ok_or(Code::INVALID_VALUE)?;
         let aligned = |at: usize, size: usize| at.next_multiple_of(size.clamp(1, 8));
@@ -120,16 +172,35 @@ impl Call<'_> {
         unsafe { offset.put(aligned(end, own)).and(size.put(own)) }
     }
 
-    unsafe fn launch(&mut self, function: CUfunction, grid: [u32; 3], block: [u32; 3], shared: u32, stream: CUstream, params: KernelParams) -> Outcome {
+    unsafe fn launch(
+        &mut self,
+        function: CUfunction,
+        grid: [u32; 3],
+        block: [u32; 3],
+        shared: u32,
+        stream: CUstream,
+        params: KernelParams,
+    ) -> Outcome {
         let (twin, &mut most_shared, module) = self.kernel(function)?;
         let threads = block.iter().fold(1, |all: u32, &each| all.saturating_mul(each));
         if grid.contains(&0) || !(1..=1024).contains(&threads) || shared > most_shared {
             return Err(Code::INVALID_VALUE);
         }
-        let copy_of = |(at, &size)| unsafe { std::slice::from_raw_parts(params.add(at).read().cast::<u8>(), size) }.to_vec();
+        let copy_of = |(at, &size)| {
+            unsafe { std::slice::from_raw_parts(params.add(at).read().cast::<u8>(), size) }.to_vec()
+        };
         let arguments = twin.parameters.iter().enumerate().map(copy_of).collect();
-        let globals = self.module(module)?.1.iter().map(|(name, it)| (name.clone(), it.0)).collect();
-        let launch = Launch { twin, function: function as Id, grid, block, arguments, globals, started: None };
+        let globals =
+            self.module(module)?.1.iter().map(|(name, it)| (name.clone(), it.0)).collect();
+        let launch = Launch {
+            twin,
+            function: function as Id,
+            grid,
+            block,
+            arguments,
+            globals,
+            started: None,
+        };
         self.enqueue(stream, Operation::Kernel(launch))
     }
 
@@ -139,30 +210,73 @@ impl Call<'_> {
         if blocks > room { Err(Code::COOPERATIVE_LAUNCH_TOO_LARGE) } else { Ok(()) }
     }
 
-    pub unsafe fn cuLaunchKernel(&mut self, function: CUfunction, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, params: KernelParams, _: KernelParams) -> Outcome {
+    pub unsafe fn cuLaunchKernel(
+        &mut self,
+        function: CUfunction,
+        gx: c_uint,
+        gy: c_uint,
+        gz: c_uint,
+        bx: c_uint,
+        by: c_uint,
+        bz: c_uint,
+        shared: c_uint,
+        stream: CUstream,
+        params: KernelParams,
+        _: KernelParams,
+    ) -> Outcome {
         unsafe { self.launch(function, [gx, gy, gz], [bx, by, bz], shared, stream, params) }
     }
 
-    pub unsafe fn cuLaunchCooperativeKernel(&mut self, function: CUfunction, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, params: KernelParams) -> Outcome {
+    pub unsafe fn cuLaunchCooperativeKernel(
+        &mut self,
+        function: CUfunction,
+        gx: c_uint,
+        gy: c_uint,
+        gz: c_uint,
+        bx: c_uint,
+        by: c_uint,
+        bz: c_uint,
+        shared: c_uint,
+        stream: CUstream,
+        params: KernelParams,
+    ) -> Outcome {
         self.check_resident([gx, gy, gz])?;
         unsafe { self.launch(function, [gx, gy, gz], [bx, by, bz], shared, stream, params) }
     }
 
-    pub unsafe fn cuLaunchKernelEx(&mut self, config: *const CUlaunchConfig, function: CUfunction, params: KernelParams, _: KernelParams) -> Outcome {
+    pub unsafe fn cuLaunchKernelEx(
+        &mut self,
+        config: *const CUlaunchConfig,
+        function: CUfunction,
+        params: KernelParams,
+        _: KernelParams,
+    ) -> Outcome {
         let config = unsafe { *config };
         for at in 0..config.numAttrs as usize {
             match unsafe { *config.attrs.add(at) } {
-                CUlaunchAttribute { id: CU_LAUNCH_ATTRIBUTE_COOPERATIVE, value } if value.0[0] != 0 => {
+                CUlaunchAttribute { id: CU_LAUNCH_ATTRIBUTE_COOPERATIVE, value }
+                    if value.0[0] != 0 =>
+                {
                     self.check_resident(config.gridDim)?;
                 }
                 CUlaunchAttribute { id: CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value }
-                    if value.0[..3].iter().fold(1, |all: u32, &each| all.saturating_mul(each)) > MOST_IN_CLUSTER =>
+                    if value.0[..3].iter().fold(1, |all: u32, &each| all.saturating_mul(each))
+                        > MOST_IN_CLUSTER =>
                 {
                     return Err(Code::INVALID_CLUSTER_SIZE);
                 }
                 _ => {}
             }
         }
-        unsafe { self.launch(function, config.gridDim, config.blockDim, config.sharedMemBytes, config.hStream, params) }
+        unsafe {
+            self.launch(
+                function,
+                config.gridDim,
+                config.blockDim,
+                config.sharedMemBytes,
+                config.hStream,
+                params,
+            )
+        }
     }
 }

@@ -18,7 +18,8 @@ impl Call<'_> {
         match self.copy.streams.get_mut(&id) {
             Some(stream) if stream.context == context && !stream.is_destroyed => Ok(stream),
             _ => {
-                self.machine.violation(format!("{}: stream {id:#x} is stale or foreign", self.function));
+                self.machine
+                    .violation(format!("{}: stream {id:#x} is stale or foreign", self.function));
                 Err(Code::INVALID_HANDLE)
             }
         }
@@ -50,7 +51,12 @@ impl Call<'_> {
         })
     }
 
-    pub unsafe fn cuStreamCreateWithPriority(&mut self, stream: *mut CUstream, _: c_uint, _: c_int) -> Outcome {
+    pub unsafe fn cuStreamCreateWithPriority(
+        &mut self,
+        stream: *mut CUstream,
+        _: c_uint,
+        _: c_int,
+    ) -> Outcome {
         let (context, id) = (self.context()?, self.new_handle());
         self.copy.streams.insert(id, Stream { context, ..Stream::default() });
         unsafe { stream.put(id as _) }
@@ -76,7 +82,8 @@ impl Call<'_> {
     }
 
     pub fn cuStreamSynchronize(&mut self, stream: CUstream) -> Outcome {
-        self.cuStreamQuery(stream).map_err(|code| if code == Code::NOT_READY { BLOCKED } else { code })
+        self.cuStreamQuery(stream)
+            .map_err(|code| if code == Code::NOT_READY { BLOCKED } else { code })
     }
 
     pub fn cuStreamWaitEvent(&mut self, stream: CUstream, event: CUevent, _: c_uint) -> Outcome {
@@ -97,7 +104,9 @@ impl Call<'_> {
         let (context, capture) = (self.context()?, self.stream(stream)?.capture.take());
         match capture.ok_or(Code::ILLEGAL_STATE)? {
             Capture { is_spoilt: true, .. } => Err(Code::STREAM_CAPTURE_INVALIDATED),
-            capture => unsafe { graph.put(self.add(Some(context), Thing::Graph(capture.operations)) as _) },
+            capture => unsafe {
+                graph.put(self.add(Some(context), Thing::Graph(capture.operations)) as _)
+            },
         }
     }
 
@@ -106,7 +115,12 @@ impl Call<'_> {
         unsafe { status.put(capture.map_or(0, |capture| 1 + c_uint::from(capture.is_spoilt))) }
     }
 
-    pub unsafe fn cuGraphInstantiateWithFlags(&mut self, executable: *mut CUgraphExec, graph: CUgraph, _: u64) -> Outcome {
+    pub unsafe fn cuGraphInstantiateWithFlags(
+        &mut self,
+        executable: *mut CUgraphExec,
+        graph: CUgraph,
+        _: u64,
+    ) -> Outcome {
         let (context, operations) = (self.context()?, self.graph(graph as Id)?);
         unsafe { executable.put(self.add(Some(context), Thing::Graph(operations)) as _) }
     }
@@ -127,7 +141,9 @@ impl Call<'_> {
 
     pub unsafe fn cuEventCreate(&mut self, event: *mut CUevent, _: c_uint) -> Outcome {
         let context = self.context()?;
-        unsafe { event.put(self.add(Some(context), Thing::Event { pending: 0, reached: None }) as _) }
+        unsafe {
+            event.put(self.add(Some(context), Thing::Event { pending: 0, reached: None }) as _)
+        }
     }
 
     pub fn cuEventDestroy_v2(&mut self, event: CUevent) -> Outcome {
@@ -149,7 +165,12 @@ impl Call<'_> {
         if *self.event(event)?.0 == 0 { Ok(()) } else { Err(Code::NOT_READY) }
     }
 
-    pub unsafe fn cuEventElapsedTime(&mut self, milliseconds: *mut f32, start: CUevent, end: CUevent) -> Outcome {
+    pub unsafe fn cuEventElapsedTime(
+        &mut self,
+        milliseconds: *mut f32,
+        start: CUevent,
+        end: CUevent,
+    ) -> Outcome {
         let (start, end) = self.event(start)?.1.zip(self.event(end)?.1).ok_or(Code::NOT_READY)?;
         unsafe { milliseconds.put((end - start).as_secs_f32() * 1000.0) }
     }

@@ -61,12 +61,23 @@ impl Call<'_> {
         })
     }
 
-    pub unsafe fn cuMemGetAllocationGranularity(&mut self, bytes: *mut usize, _: *const CUmemAllocationProp, _: c_uint) -> Outcome {
+    pub unsafe fn cuMemGetAllocationGranularity(
+        &mut self,
+        bytes: *mut usize,
+        _: *const CUmemAllocationProp,
+        _: c_uint,
+    ) -> Outcome {
         unsafe { bytes.put(PAGE) }
     }
 
     /// It counts against the device only while this handle is held.
-    pub unsafe fn cuMemCreate(&mut self, handle: *mut CUmemGenericAllocationHandle, bytes: usize, _: *const CUmemAllocationProp, _: u64) -> Outcome {
+    pub unsafe fn cuMemCreate(
+        &mut self,
+        handle: *mut CUmemGenericAllocationHandle,
+        bytes: usize,
+        _: *const CUmemAllocationProp,
+        _: u64,
+    ) -> Outcome {
         let device = self.device()?;
         if bytes == 0 || !bytes.is_multiple_of(PAGE) {
             return Err(Code::INVALID_VALUE);
@@ -78,46 +89,83 @@ impl Call<'_> {
     }
 
     pub fn cuMemRelease(&mut self, handle: CUmemGenericAllocationHandle) -> Outcome {
-        if let Thing::Allocation(_, device, charged) = self.remove(handle, |it| matches!(it, Thing::Allocation(..)))? {
+        if let Thing::Allocation(_, device, charged) =
+            self.remove(handle, |it| matches!(it, Thing::Allocation(..)))?
+        {
             self.refund(device, charged);
         }
         Ok(())
     }
 
-    pub unsafe fn cuMemExportToShareableHandle(&mut self, shareable: *mut c_void, handle: CUmemGenericAllocationHandle, _: c_uint, _: u64) -> Outcome {
+    pub unsafe fn cuMemExportToShareableHandle(
+        &mut self,
+        shareable: *mut c_void,
+        handle: CUmemGenericAllocationHandle,
+        _: c_uint,
+        _: u64,
+    ) -> Outcome {
         let fd = descriptors::export(&*self.allocation(handle)?).ok_or(Code::OPERATING_SYSTEM)?;
         unsafe { shareable.cast::<i32>().put(fd) }
     }
 
-    pub unsafe fn cuMemImportFromShareableHandle(&mut self, handle: *mut CUmemGenericAllocationHandle, shareable: *mut c_void, _: c_uint) -> Outcome {
+    pub unsafe fn cuMemImportFromShareableHandle(
+        &mut self,
+        handle: *mut CUmemGenericAllocationHandle,
+        shareable: *mut c_void,
+        _: c_uint,
+    ) -> Outcome {
         let device = self.device()?;
-        let file = unsafe { descriptors::import(shareable as i32) }.ok_or(Code::OPERATING_SYSTEM)?;
+        let file =
+            unsafe { descriptors::import(shareable as i32) }.ok_or(Code::OPERATING_SYSTEM)?;
         unsafe { handle.put(self.add(None, Thing::Allocation(Arc::new(file), device, 0))) }
     }
 
-    pub unsafe fn cuMemAddressReserve(&mut self, address: *mut CUdeviceptr, bytes: usize, _: usize, hint: CUdeviceptr, _: u64) -> Outcome {
+    pub unsafe fn cuMemAddressReserve(
+        &mut self,
+        address: *mut CUdeviceptr,
+        bytes: usize,
+        _: usize,
+        hint: CUdeviceptr,
+        _: u64,
+    ) -> Outcome {
         self.context()?;
         let before = self.copy.reserved.range(..hint + bytes as Id).next_back();
-        let is_free = hint != 0 && before.is_none_or(|(start, length)| start + *length as Id <= hint);
+        let is_free =
+            hint != 0 && before.is_none_or(|(start, length)| start + *length as Id <= hint);
         let start = if is_free { hint } else { self.take_addresses(bytes) };
         self.copy.reserved.insert(start, bytes);
         unsafe { address.put(start) }
     }
 
     pub fn cuMemAddressFree(&mut self, address: CUdeviceptr, bytes: usize) -> Outcome {
-        if self.copy.memory.regions.contains_key(&address) || self.copy.reserved.remove(&address) != Some(bytes) {
+        if self.copy.memory.regions.contains_key(&address)
+            || self.copy.reserved.remove(&address) != Some(bytes)
+        {
             return Err(self.misuse("the addresses are mapped, or not reserved"));
         }
         Ok(())
     }
 
-    pub fn cuMemMap(&mut self, address: CUdeviceptr, bytes: usize, _: usize, handle: CUmemGenericAllocationHandle, _: u64) -> Outcome {
+    pub fn cuMemMap(
+        &mut self,
+        address: CUdeviceptr,
+        bytes: usize,
+        _: usize,
+        handle: CUmemGenericAllocationHandle,
+        _: u64,
+    ) -> Outcome {
         let (file, device) = (self.allocation(handle)?, self.device()?);
         if self.copy.reserved.get(&address) != Some(&bytes) {
             return Err(self.misuse("the addresses are not reserved"));
         }
         let map = memmap2::MmapRaw::map_raw(&*file).ok().filter(|map| map.len() >= bytes);
-        self.add_region(address, bytes, Backing::Mapped(map.ok_or(Code::INVALID_VALUE)?), device, None);
+        self.add_region(
+            address,
+            bytes,
+            Backing::Mapped(map.ok_or(Code::INVALID_VALUE)?),
+            device,
+            None,
+        );
         Ok(())
     }
 
@@ -129,7 +177,13 @@ impl Call<'_> {
         }
     }
 
-    pub unsafe fn cuMemSetAccess(&mut self, address: CUdeviceptr, _: usize, access: *const CUmemAccessDesc, _: usize) -> Outcome {
+    pub unsafe fn cuMemSetAccess(
+        &mut self,
+        address: CUdeviceptr,
+        _: usize,
+        access: *const CUmemAccessDesc,
+        _: usize,
+    ) -> Outcome {
         self.context()?;
         let region = self.copy.memory.regions.get_mut(&address).ok_or(Code::INVALID_VALUE)?;
         region.access = unsafe { (*access).flags };

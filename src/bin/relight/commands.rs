@@ -1,0 +1,54 @@
+//! Reading the command line, and turning an outcome into an exit status.
+
+use crate::{bench, doctor, drill, matrix, output, rig};
+use clap::Parser;
+use std::process::ExitCode;
+
+/// Keeps a program alive when its GPU context dies. These commands show that on your machine.
+#[derive(Parser)]
+#[command(version, after_help = "RELIGHT_DRIVER names a library to load instead of searching.")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON object on standard output
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Run jobs, some of which fault, and check that every good one is right
+    Drill(drill::Options),
+    /// Examine the driver and the GPUs, and say what to do; exits with 0 if healthy, else 1
+    Doctor(doctor::Options),
+    /// Try every recovery recipe after every kind of fault
+    Matrix(matrix::Options),
+    /// Measure relight against raw driver calls and against restarting
+    Bench(bench::Options),
+    #[command(hide = true)]
+    MatrixCell(matrix::cell::Options),
+    #[command(hide = true)]
+    BenchRestart(bench::restart::Options),
+}
+
+pub fn run() -> ExitCode {
+    relight::Checkup::serve_if_child();
+    rig::serve_if_worker();
+    let Arguments { command, json } = Arguments::parse();
+    let outcome = match command {
+        Command::Drill(options) => drill::run(&options, json),
+        Command::Doctor(options) => doctor::run(&options, json),
+        Command::Matrix(options) => matrix::run(&options, json),
+        Command::Bench(options) => bench::run(&options, json),
+        Command::MatrixCell(options) => matrix::cell::run(&options),
+        Command::BenchRestart(options) => bench::restart::run(&options),
+    };
+    let passed = outcome.unwrap_or_else(|error| {
+        output::note(format_args!("relight: {error}"));
+        if json {
+            output::json(&serde_json::json!({ "error": error.to_string() }));
+        }
+        false
+    });
+    ExitCode::from(u8::from(!passed))
+}

@@ -1,0 +1,27 @@
+//! The `relight` program: `drill`, `doctor`, `matrix` and `bench`.
+
+#[cfg(target_os = "linux")]
+mod bench;
+#[cfg(target_os = "linux")]
+mod commands;
+#[cfg(target_os = "linux")]
+mod doctor;
+#[cfg(target_os = "linux")]
+mod drill;
+#[cfg(target_os = "linux")]
+mod matrix;
+#[cfg(target_os = "linux")]
+mod output;
+#[cfg(target_os = "linux")]
+mod rig;
+
+#[cfg(target_os = "linux")]
+fn main() -> std::process::ExitCode {
+    commands::run()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn main() -> std::process::ExitCode {
+    eprintln!("the relight program needs Linux; use the library here");
+    std::process::ExitCode::FAILURE
+}
