@@ -143,7 +143,9 @@ impl Generation {
             Ok(now) => Ok(now != identity),
             Err(error) => match error.code {
                 Some(Code::INVALID_VALUE | Code::INVALID_CONTEXT | Code::CONTEXT_IS_DESTROYED) => {
-                    Ok(true)
+                    // A driver that refuses everything says nothing of a reset by refusing this.
+                    // SAFETY: the pointer is to a live integer.
+                    unsafe { api.cuDeviceGetCount(&mut 0) }.map(|()| true)
                 }
                 _ => Err(error),
             },
@@ -244,9 +246,8 @@ impl Generation {
             return;
         }
         for sibling in Generation::all_on(&self.recipe.driver) {
-            let Some(service) = sibling.service.get().filter(|_| sibling.copy.is_none()) else {
-                continue;
-            };
+            let may_be_hit = sibling.copy.is_none() && sibling.is_open();
+            let Some(service) = sibling.service.get().filter(|_| may_be_hit) else { continue };
             // SAFETY: the stream lives as long as its generation.
             let query =
                 sibling.call(|api| Ok(is_ready(unsafe { api.cuStreamQuery(service.stream.0) })));

@@ -91,6 +91,15 @@ fn cubin(bytes: &[u8]) -> Result<(), &'static str> {
     if header.e_machine(order) != EM_CUDA {
         return Err("is for another architecture: a processor, not a GPU");
     }
+    // The driver takes the image's length from where these tables end, even an empty one.
+    for (start, count, size) in [
+        (header.e_phoff(order), header.e_phnum(order), header.e_phentsize(order)),
+        (header.e_shoff(order), header.e_shnum(order), header.e_shentsize(order)),
+    ] {
+        if start.saturating_add(u64::from(count) * u64::from(size)) > bytes.len() as u64 {
+            return Err(TRUNCATED);
+        }
+    }
     let sections = header.sections(order, bytes).map_err(|_| TRUNCATED)?;
     for section in sections.iter() {
         let has_bytes = !WITHOUT_BYTES.contains(&section.sh_type(order));

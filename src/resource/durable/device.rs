@@ -158,7 +158,9 @@ impl<T: Pod> DurableBuffer<T> {
                 *mapped_bytes
             }
             _ => {
-                return Error::invalid("the buffer is on another GPU; attach it to a context there");
+                return Error::invalid(
+                    "the buffer is on another GPU; attach it to a context there",
+                );
             }
         };
         let is_writable = access == Access::ReadWrite;

@@ -90,6 +90,15 @@ impl Sim {
         self.world().injections.clear();
     }
 
+    /// Runs `look` with the injections set aside, so that a test can inspect the driver without
+    /// using them up. No other thread should be calling it meanwhile.
+    pub fn uninjected<T>(&self, look: impl FnOnce() -> T) -> T {
+        let injections = std::mem::take(&mut self.world().injections);
+        let found = look();
+        self.world().injections = injections;
+        found
+    }
+
     /// Keeps every thread that calls `function` inside the driver until the result is dropped.
     pub fn hold(&self, function: &str) -> Hold {
         Hold::new(self, function)
