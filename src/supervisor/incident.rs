@@ -126,6 +126,7 @@ impl Incidents {
         let bundle = self.folder.join(format!("{PREFIX}{name}"));
         let save = |file, bytes: &[u8]| {
             let mut file = File::create_new(draft.join(file))?;
+            relight_sys::resize(&file, bytes.len())?;
             file.write_all(bytes).and_then(|()| file.sync_all())
         };
         fs::create_dir_all(&draft)?;

@@ -1,2 +1,78 @@
-//! x
-fn main() {}
+//! What only hardware can prove: `cargo test --release --test gpu`.
+//!
+//! It causes about 70 kernel faults and kills, each in a process of its own, and no kernel runs
+//! for over 4 s. It prints its figures. With `RELIGHT_DRIVER` naming the simulator's library it
+//! checks its own logic, at small sizes.
+
+#[path = "../common/mod.rs"]
+mod common;
+#[path = "../common/footprint.rs"]
+mod footprint;
+#[path = "../common/fork.rs"]
+mod fork;
+#[path = "../common/harness.rs"]
+mod harness;
+
+mod compiled;
+mod lasting;
+mod neighbours;
+mod resources;
+mod stopping;
+mod threads;
+
+use harness::{Test, tests};
+use relight::{Context, Driver, Isolation};
+use std::process::ExitCode;
+
+const TESTS: &[Test] = tests![
+    resources::copies_fills_events_and_globals_give_the_right_values,
+    resources::pools_graphs_and_special_launches_work_before_and_after_a_fault,
+    resources::bad_input_leaves_the_context_healthy,
+    resources::pool_memory_of_a_lost_shared_context_is_freed_or_reported,
+    stopping::a_kernel_that_fills_the_gpu_is_killed_whatever_another_thread_is_blocked_in,
+    stopping::the_deadline_holds_when_the_launch_queue_is_full,
+    stopping::a_kernel_that_polls_its_flag_keeps_its_context,
+    stopping::the_shared_copy_says_still_running_until_a_trap_is_asked_for,
+    neighbours::the_hosts_context_and_buffers_are_untouched,
+    neighbours::a_probe_leaves_another_threads_capture_intact,
+    neighbours::a_reset_of_the_primary_context_is_noticed,
+    neighbours::a_forked_child_spares_the_copies_of_its_parent,
+    compiled::nvcc_output_loads_faults_and_recovers,
+    compiled::nvcc_compiles_the_header_and_its_kernel_cooperates,
+    compiled::triton_output_loads_faults_and_recovers,
+    threads::eight_threads_work_through_fifty_faults_and_kills,
+    lasting::read_only_memory_keeps_its_checksum_and_address,
+    lasting::a_thousand_cycles_leave_nothing,
+];
+
+fn driver() -> Driver {
+    Driver::load().unwrap()
+}
+
+fn open(isolation: Isolation) -> (Context, common::Kit) {
+    let context = Context::new(&driver(), isolation).unwrap();
+    let kit = common::Kit::new(&context).unwrap();
+    (context, kit)
+}
+
+/// Prints a measurement, unless it is simulated.
+fn figure(text: impl std::fmt::Display) {
+    if !driver().is_simulated() {
+        print!("[{text}] ");
+    }
+}
+
+fn main() -> ExitCode {
+    harness::serve(TESTS);
+    let found = Driver::load().and_then(|driver| Ok((driver.devices()?, driver.is_simulated())));
+    match &found {
+        Ok((devices, _)) => println!("On {}.", devices[0].name),
+        Err(error) => println!("The GPU tests are skipped, because there is no GPU: {error}"),
+    }
+    let trial = |&(name, _): &Test| {
+        let can_run =
+            found.as_ref().is_ok_and(|(_, simulated)| compiled::can_run(name, *simulated));
+        harness::trial(name, harness::process_for(name)).with_ignored_flag(!can_run)
+    };
+    harness::run(TESTS.iter().map(trial).collect())
+}

@@ -35,7 +35,7 @@ fn sealed_file(bytes: usize) -> io::Result<File> {
         // SAFETY: as above.
         fd => unsafe { File::from_raw_fd(fd) },
     };
-    file.set_len(bytes as u64)?;
+    relight_sys::resize(&file, bytes)?;
     // SAFETY: the descriptor is open. Sealed, no worker can shrink the file under a mapping.
     match unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, libc::F_SEAL_SHRINK) } {
         -1 => Err(io::Error::last_os_error()),

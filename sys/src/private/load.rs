@@ -135,7 +135,7 @@ fn load_through(
     slot: usize,
 ) -> io::Result<(*mut c_void, CString)> {
     let image = ImageFile::create(place)?;
-    image.file.set_len(source.bytes().len() as u64)?;
+    crate::resize(&image.file, source.bytes().len())?;
     for part in &layout.loader_parts {
         image.file.write_all_at(&source.bytes()[part.clone()], part.start as u64)?;
     }
