@@ -77,11 +77,13 @@ impl Recipe {
                 return Err(error);
             }
         };
+        let api = copy.as_ref().map_or(self.driver.source().api(), |copy| copy.api());
         static NEXT: AtomicU64 = AtomicU64::new(1);
         let generation = Owner(Arc::new(Generation {
             number: NEXT.fetch_add(1, Relaxed),
             // A successor must be on the same GPU, even if the list has changed.
             recipe: Recipe { device: Choice::Uuid(device.uuid.clone()), ..self.clone() },
+            table: Raw(std::ptr::from_ref(api).cast_mut()),
             copy,
             raw: Raw(raw),
             raw_device,

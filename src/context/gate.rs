@@ -64,13 +64,15 @@ pub(crate) fn is_ready(query: Result<(), CallError>) -> Result<bool, CallError> 
 impl Generation {
     /// Checks fork, generation and health, makes the context current, runs `work`, judges its
     /// result, and restores the thread's context. Teardown waits until it has returned.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn call<T>(&self, work: impl FnOnce(&Api) -> Result<T, CallError>) -> Result<T> {
         self.call_at(Location::caller(), work)
     }
 
-    #[inline]
+    /// The driver's own code pushes this out of the processor's caches between calls, so the
+    /// usual case is kept short and straight, and all else out of line.
+    #[inline(always)]
     pub fn call_at<T>(
         &self,
         site: Site,
@@ -79,13 +81,10 @@ impl Generation {
         fork::check()?;
         let pass = self.turnstile.enter().map_err(|state| self.refusal(state))?;
         let api = self.api();
-        let outcome = match self.bind(api) {
-            Ok(_binding) => match self.was_reset(api) {
-                Ok(false) => work(api).map_err(|error| self.judge(api, error, site)),
-                Ok(true) => Err(reset(site)),
-                Err(error) => Err(self.judge(api, error, site)),
-            },
-            Err(error) => Err(Box::new(Failure::Plain(error))),
+        let outcome = if BOUND.get() == self.number {
+            work(api).map_err(|error| self.judge(api, error, site))
+        } else {
+            self.bind_and_call(site, work)
         };
         match outcome {
             Ok(value) => match pass.leave() {
@@ -93,6 +92,21 @@ impl Generation {
                 _ => Ok(value),
             },
             Err(failure) => Err(self.fail(pass, *failure)),
+        }
+    }
+
+    #[inline(never)]
+    fn bind_and_call<T>(
+        &self,
+        site: Site,
+        work: impl FnOnce(&Api) -> Result<T, CallError>,
+    ) -> Result<T, Box<Failure>> {
+        let api = self.api();
+        let _binding = self.bind(api).map_err(|error| Box::new(Failure::Plain(error)))?;
+        match self.was_reset(api) {
+            Ok(false) => work(api).map_err(|error| self.judge(api, error, site)),
+            Ok(true) => Err(reset(site)),
+            Err(error) => Err(self.judge(api, error, site)),
         }
     }
 
@@ -109,10 +123,8 @@ impl Generation {
         // SAFETY: the context is alive, as the caller is inside the turnstile or is its teardown.
         unsafe {
             if self.copy.is_some() {
-                if BOUND.get() != self.number {
-                    api.cuCtxSetCurrent(self.context())?;
-                    BOUND.set(self.number);
-                }
+                api.cuCtxSetCurrent(self.context())?;
+                BOUND.set(self.number);
                 return Ok(binding);
             }
             let mut current = null_mut();

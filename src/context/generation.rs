@@ -17,7 +17,8 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 #[derive(Debug)]
 pub(crate) struct Raw<T>(pub *mut T);
 
-// SAFETY: the pointer is only ever given to the driver, whose API is thread-safe.
+// SAFETY: the pointer is only ever given to the driver, whose API is thread-safe, or leads to
+// its function table, which is `Sync`.
 unsafe impl<T> Send for Raw<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Raw<T> {}
@@ -38,6 +39,8 @@ pub(crate) struct Generation {
     pub number: u64,
     pub recipe: Recipe,
     pub copy: Option<Box<dyn PrivateCopy>>,
+    /// The functions of `copy`, or else of the shared one.
+    pub(super) table: Raw<Api>,
     pub raw: Raw<relight_sys::types::CUctx_st>,
     pub raw_device: CUdevice,
     pub device: Device,
@@ -60,10 +63,8 @@ static LIVE: Mutex<Vec<Weak<Generation>>> = Mutex::new(Vec::new());
 impl Generation {
     #[inline]
     pub fn api(&self) -> &Api {
-        match &self.copy {
-            Some(copy) => copy.api(),
-            None => self.recipe.driver.source().api(),
-        }
+        // SAFETY: the table is on the heap, where `copy` or the recipe's driver keeps it.
+        unsafe { &*self.table.0 }
     }
 
     pub fn context(&self) -> CUcontext {

@@ -76,14 +76,9 @@ pub(crate) struct Queue {
     pub stops: AtomicU64,
 }
 
-#[inline]
-fn thread_bit() -> u64 {
-    static THREADS: AtomicU32 = AtomicU32::new(0);
-    thread_local!(static BIT: std::cell::Cell<u64> = const { std::cell::Cell::new(0) });
-    if BIT.get() == 0 {
-        BIT.set(1u64.rotate_left(THREADS.fetch_add(1, Relaxed)));
-    }
-    BIT.get()
+thread_local! {
+    /// Zero until the thread first queues work.
+    static THREAD_BIT: std::cell::Cell<u64> = const { std::cell::Cell::new(0) };
 }
 
 impl Queue {
@@ -130,7 +125,7 @@ impl Queue {
     }
 
     /// Queues an operation. It is counted even if it fails, since part of it may be running.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn submit(
         self: &Arc<Self>,
@@ -147,11 +142,8 @@ impl Queue {
             self.count(if result.is_ok() { name } else { Name::NONE }, site);
             result
         };
-        if position < self.completed.load(Relaxed) + SURELY_ROOM {
-            self.generation().call(counted)
-        } else {
-            self.generation().call_blocking(counted)
-        }
+        let may_block = position >= self.completed.load(Relaxed) + SURELY_ROOM;
+        self.generation().call_blocking_if(may_block, counted)
     }
 
     /// Must be called inside the gate, so that teardown finds the queue in the list.
@@ -163,9 +155,18 @@ impl Queue {
         let recent = &self.recent[(self.issued.fetch_add(1, SeqCst) % REMEMBERED) as usize];
         recent.name.store(name.0, Relaxed);
         recent.site.store(std::ptr::from_ref(site).cast_mut(), Relaxed);
-        if !self.was_used_by_this_thread() {
-            self.users.fetch_or(thread_bit(), Relaxed);
+        if !(self.listed.load(SeqCst) && self.users.load(Relaxed) & THREAD_BIT.get() != 0) {
+            self.take_into_use();
         }
+    }
+
+    #[cold]
+    fn take_into_use(self: &Arc<Self>) {
+        static THREADS: AtomicU32 = AtomicU32::new(0);
+        if THREAD_BIT.get() == 0 {
+            THREAD_BIT.set(1u64.rotate_left(THREADS.fetch_add(1, Relaxed)));
+        }
+        self.users.fetch_or(THREAD_BIT.get(), Relaxed);
         if !self.listed.load(SeqCst) {
             self.generation().queues.list(self);
         }
@@ -173,7 +174,7 @@ impl Queue {
 
     #[inline]
     pub fn was_used_by_this_thread(&self) -> bool {
-        self.users.load(Relaxed) & thread_bit() != 0
+        self.users.load(Relaxed) & THREAD_BIT.get() != 0
     }
 
     #[cold]

@@ -49,9 +49,19 @@ impl Generation {
 
 impl Queue {
     /// Refuses a launch once the deadline has passed, so that a loop of short kernels ends too.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn admit(self: &Arc<Self>) -> Result<()> {
+        if Deadline::with_current(|deadline| deadline.is_none()) {
+            Ok(())
+        } else {
+            self.admit_in_time()
+        }
+    }
+
+    #[inline(never)]
+    #[track_caller]
+    fn admit_in_time(self: &Arc<Self>) -> Result<()> {
         match Deadline::with_current(|deadline| deadline.map_or(Ok(()), Deadline::check)) {
             Err(Error::Timeout { .. }) if self.kind == Kind::Capturing => Ok(()),
             Err(Error::Timeout { .. }) => self.wait().and(Err(Error::overdue(Overdue::Stopped))),
@@ -85,7 +95,7 @@ impl Queue {
         }
         let (stops, position) = (self.stops.load(SeqCst), self.position());
         let mut is_idle = false;
-        self.generation().poll(|api| {
+        self.generation().poll_work(|api| {
             // SAFETY: this is inside the gate.
             is_idle = unsafe { self.query(api) }?;
             Ok(is_idle || self.kind == Kind::Owned && self.position() != position)
@@ -104,7 +114,7 @@ impl Queue {
     #[track_caller]
     fn reach(&self, marker: &Marker, position: u64) -> Result<()> {
         // SAFETY: the event is alive in this generation.
-        self.generation().poll(|api| is_ready(unsafe { api.cuEventQuery(marker.raw.0) }))?;
+        self.generation().poll_work(|api| is_ready(unsafe { api.cuEventQuery(marker.raw.0) }))?;
         self.confirm(position);
         Ok(())
     }

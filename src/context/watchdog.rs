@@ -31,11 +31,19 @@ struct Watching {
     dismissed: bool,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Call {
+    Blocking,
+    /// It may have launched work that no queue knows of.
+    Raw,
+    /// It normally keeps the deadline itself and tries the stop flag, so it is given the grace.
+    Polling,
+}
+
 struct Watched {
     due: Instant,
     site: Site,
-    /// The call may have launched work that no queue knows of.
-    is_raw: bool,
+    kind: Call,
     fired: bool,
 }
 
@@ -60,6 +68,7 @@ impl Drop for Watch<'_> {
     }
 }
 
+#[inline(always)]
 fn explained<T>(watch: Option<Watch<'_>>, result: Result<T>) -> Result<T> {
     match (watch, result) {
         (Some(watch), Err(error)) => Err(watch.explain(error)),
@@ -69,10 +78,28 @@ fn explained<T>(watch: Option<Watch<'_>>, result: Result<T>) -> Result<T> {
 
 impl Generation {
     /// As `call`, for one that the driver may hold behind a running kernel.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn call_blocking<T>(&self, work: impl FnOnce(&Api) -> Result<T, CallError>) -> Result<T> {
-        explained(self.watch(false), self.call(work))
+        self.call_blocking_if(true, work)
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    pub fn call_blocking_if<T>(
+        &self,
+        may_block: bool,
+        work: impl FnOnce(&Api) -> Result<T, CallError>,
+    ) -> Result<T> {
+        explained(if may_block { self.watch(Call::Blocking) } else { None }, self.call(work))
+    }
+
+    /// As `poll`, for a stream's work. A query is held while another thread's raw launch waits
+    /// for room in that stream.
+    #[inline]
+    #[track_caller]
+    pub fn poll_work(&self, is_done: impl FnMut(&Api) -> Result<bool, CallError>) -> Result<()> {
+        explained(self.watch(Call::Polling), self.poll(is_done))
     }
 
     /// As `create`, for one that the driver may hold behind a running kernel.
@@ -82,13 +109,13 @@ impl Generation {
         self: &Arc<Self>,
         make: impl FnOnce(&Api) -> Result<(Object, T), CallError>,
     ) -> Result<(Handle, T)> {
-        explained(self.watch(false), self.create(make))
+        explained(self.watch(Call::Blocking), self.create(make))
     }
 
     /// As `call`, for the caller's own code.
     #[track_caller]
     pub fn call_raw<T>(&self, work: impl FnOnce(&Api) -> Result<T, CallError>) -> Result<T> {
-        let watch = self.watch(true);
+        let watch = self.watch(Call::Raw);
         let result = self.call(|api| {
             let result = work(api);
             Generation::forget_binding();
@@ -97,12 +124,19 @@ impl Generation {
         explained(watch, result)
     }
 
-    #[inline]
+    #[inline(always)]
     #[track_caller]
-    fn watch(&self, is_raw: bool) -> Option<Watch<'_>> {
-        let at = Deadline::with_current(|deadline| {
-            deadline.filter(|deadline| deadline.on_timeout != OnTimeout::Leave)?.at
-        })?;
+    fn watch(&self, kind: Call) -> Option<Watch<'_>> {
+        let site = Location::caller();
+        Deadline::with_current(|deadline| self.watch_until(deadline?, kind, site))
+    }
+
+    #[inline(never)]
+    fn watch_until(&self, deadline: &Deadline, kind: Call, site: Site) -> Option<Watch<'_>> {
+        let mut at = deadline.at.filter(|_| deadline.on_timeout != OnTimeout::Leave)?;
+        if kind == Call::Polling {
+            at = at.checked_add(deadline.grace.max(ALLOWANCE))?;
+        }
         if !self.may_kill() || crate::fork::is_child() {
             return None;
         }
@@ -117,7 +151,7 @@ impl Generation {
             state.wakes = Some(due);
             self.watchdog.changed.notify_one();
         }
-        let call = Watched { due, site: Location::caller(), is_raw, fired: false };
+        let call = Watched { due, site, kind, fired: false };
         Some(Watch(self, state.calls.insert(call)))
     }
 
@@ -130,7 +164,7 @@ impl Generation {
             state = lock(&self.watchdog.state);
             let now = Instant::now();
             let mut overdue = state.calls.values_mut().filter(|call| call.due <= now);
-            if let Some(call) = overdue.find(|call| is_busy || call.is_raw) {
+            if let Some(call) = overdue.find(|call| is_busy || call.kind == Call::Raw) {
                 call.fired = true;
                 let site = call.site;
                 drop(state);

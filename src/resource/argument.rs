@@ -22,7 +22,28 @@ pub trait Sealed<'a> {
     fn push_to(self, arguments: &mut Arguments<'a>) -> Result<()>;
 }
 
+/// Up to 15 sizes of up to 14 bytes, four bits to each, so that one comparison checks them all.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Shape(u64);
+
+impl Shape {
+    const EMPTY: Shape = Shape(0);
+    /// For any other list, which must be compared size by size.
+    pub const IRREGULAR: Shape = Shape(u64::MAX);
+
+    pub fn of(sizes: &[usize]) -> Shape {
+        sizes.iter().copied().fold(Shape::EMPTY, Shape::and)
+    }
+
+    #[inline]
+    fn and(self, size: usize) -> Shape {
+        let fits = (1..15).contains(&size) && self.0 >> 56 == 0;
+        if fits { Shape(self.0 << 4 | size as u64) } else { Shape::IRREGULAR }
+    }
+}
+
 pub struct Arguments<'a> {
+    pub(super) shape: Shape,
     pub(super) queue: &'a Arc<Queue>,
     count: usize,
     words_used: usize,
@@ -37,6 +58,7 @@ impl<'a> Arguments<'a> {
     #[inline(always)]
     pub(super) fn new(queue: &'a Arc<Queue>) -> Self {
         Arguments {
+            shape: Shape::EMPTY,
             queue,
             count: 0,
             words_used: 0,
@@ -58,6 +80,7 @@ impl<'a> Arguments<'a> {
         unsafe { room.cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         self.sizes[self.count].write(bytes.len() as u16);
         (self.count, self.words_used) = (self.count + 1, end);
+        self.shape = self.shape.and(bytes.len());
         Ok(())
     }
 
@@ -82,12 +105,15 @@ impl<'a> Arguments<'a> {
             pointer.write(self.words[at..].as_ptr().cast());
             at += size.div_ceil(8);
         }
-        launch(pointers.as_mut_ptr().cast())
+        launch(if self.count == 0 { std::ptr::null_mut() } else { pointers.as_mut_ptr().cast() })
     }
 
     /// Tells the host buffers among the arguments that the device may be using them.
     #[inline]
     pub(super) fn note_uses(&self) {
+        if self.hosts_used == 0 || crate::fork::is_child() {
+            return;
+        }
         for uses in &self.hosts[..self.hosts_used] {
             // SAFETY: this many were written.
             unsafe { uses.assume_init() }.note(self.queue);
@@ -153,5 +179,26 @@ impl<'a> Sealed<'a> for &'a StopFlag {
             );
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Shape;
+    use proptest::prelude::*;
+
+    proptest! {
+        #[test]
+        fn only_equal_lists_share_a_regular_shape(
+            sizes in prop::collection::vec(prop::sample::select(&[0, 1, 4, 4, 8, 8, 8, 14, 15, 24][..]), 0..6),
+            repeats in 1..6usize,
+            extra in 0..20usize,
+        ) {
+            let list = sizes.repeat(repeats);
+            let shape = Shape::of(&list);
+            for other in [[&[extra], &list[..]].concat(), [&list[..], &[extra]].concat()] {
+                prop_assert!(shape == Shape::IRREGULAR || shape != Shape::of(&other));
+            }
+        }
     }
 }

@@ -36,7 +36,13 @@ impl Context {
     /// Records what `record` queues on the stream that it is lent. Nothing runs yet.
     ///
     /// Launches, fills and copies within the device can be recorded. Anything that waits, and
-    /// any use of a [`HostBuffer`](crate::HostBuffer), is refused.
+    /// any use of a [`HostBuffer`](crate::HostBuffer), is refused. The stream cannot be kept:
+    /// ```compile_fail,E0521
+    /// # fn f(context: relight::Context) {
+    /// let mut kept = None;
+    /// context.capture(|stream| Ok(kept = Some(stream)));
+    /// # }
+    /// ```
     ///
     /// # Errors
     /// Those of `record`, or [as usual](Error).

@@ -14,6 +14,29 @@ use std::sync::{Arc, Mutex};
 /// The pages are relight's own, so a slice stays valid whatever becomes of the context. No slice
 /// is given while the device may be using them, nor after a fault: for results that must outlive
 /// one, use `DurableHost`.
+///
+/// While a slice is held, nothing that writes the buffer can be queued:
+/// ```compile_fail,E0502
+/// # fn f(stream: relight::Stream, mut host: relight::HostBuffer<u8>, device: relight::DeviceBuffer<u8>) -> relight::Result<u8> {
+/// let values = host.as_slice()?;
+/// stream.copy_to_host(&mut host, &device)?;
+/// Ok(values[0])
+/// # }
+/// ```
+/// A kernel may write it, so it cannot take a shared reference:
+/// ```compile_fail,E0277
+/// # fn f(stream: relight::Stream, kernel: relight::Function, host: relight::HostBuffer<u8>) {
+/// stream.launch(&kernel).arg(&host);
+/// # }
+/// ```
+/// A slice cannot outlive the buffer:
+/// ```compile_fail,E0505
+/// # fn f(host: relight::HostBuffer<u8>) -> relight::Result<u8> {
+/// let values = host.as_slice()?;
+/// drop(host);
+/// Ok(values[0])
+/// # }
+/// ```
 pub struct HostBuffer<T> {
     pub(super) pinned: Pinned,
     pub(super) uses: Uses,

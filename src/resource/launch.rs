@@ -1,6 +1,6 @@
 //! Launching kernels.
 
-use super::argument::Arguments;
+use super::argument::{Arguments, Shape};
 use super::debug_as;
 use crate::context::Kind;
 use crate::{Argument, Error, Function, Result, Stream};
@@ -8,6 +8,7 @@ use bytemuck::Pod;
 use relight_sys::types::*;
 use relight_sys::{Api, CallError};
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 /// The extent of a grid, a block or a cluster: a number, a pair or a triple.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +40,16 @@ impl From<[u32; 3]> for Dim {
 
 /// A launch that is being put together. It has one thread unless told otherwise, and a mistake
 /// in any part is reported by [`Launch::run`].
+///
+/// It borrows its arguments, so none can be freed before it runs:
+/// ```compile_fail,E0505
+/// # unsafe fn f(stream: relight::Stream, kernel: relight::Function, buffer: relight::DeviceBuffer<u8>) -> relight::Result<()> {
+/// let mut launch = stream.launch(&kernel);
+/// launch.arg(buffer.slice(1..)?);
+/// drop(buffer);
+/// unsafe { launch.run() }
+/// # }
+/// ```
 #[must_use = "nothing is launched until `run`"]
 pub struct Launch<'a> {
     function: &'a Function,
@@ -151,14 +162,14 @@ impl<'a> Launch<'a> {
     #[track_caller]
     pub unsafe fn run(&mut self) -> Result<()> {
         let queue = self.arguments.queue;
-        self.check()?;
+        if !self.is_plainly_right() {
+            self.check()?;
+        }
         queue.admit()?;
         // SAFETY: passed on to the caller.
         let queued =
             queue.submit(self.function.index, |api, stream| unsafe { self.call(api, stream) });
-        if !crate::fork::is_child() {
-            self.arguments.note_uses();
-        }
+        self.arguments.note_uses();
         queued?;
         if queue.generation().recipe.sync_launches && queue.kind != Kind::Capturing {
             queue.wait()?;
@@ -166,7 +177,22 @@ impl<'a> Launch<'a> {
         Ok(())
     }
 
-    #[inline]
+    /// A shortcut past `check`, for shapes within the limits that every GPU has.
+    #[inline(always)]
+    fn is_plainly_right(&self) -> bool {
+        let ([gx, gy, gz], [bx, by, bz]) = (self.grid, self.block);
+        let within = |extent: u32, most: u32| extent.wrapping_sub(1) < most;
+        let grid_fits = within(gx, i32::MAX as u32) & within(gy, 65_535) & within(gz, 65_535);
+        let block_fits = within(bx, 1024) & within(by, 1024) & within(bz, 64);
+        let Function { handle, max_threads, shape, .. } = self.function;
+        (grid_fits & block_fits & self.cluster.is_none() & self.mistake.is_none())
+            && bx * by * bz <= *max_threads
+            && *shape == self.arguments.shape
+            && self.arguments.shape != Shape::IRREGULAR
+            && Arc::ptr_eq(&handle.generation, self.arguments.queue.generation())
+    }
+
+    #[cold]
     fn check(&self) -> Result<()> {
         let generation = self.arguments.queue.generation();
         self.function.handle.belongs_to(generation, "kernel")?;
@@ -203,46 +229,50 @@ impl<'a> Launch<'a> {
         Error::invalid(format!("{} cannot be launched with {what}", self.function.name))
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn call(&self, api: &Api, stream: CUstream) -> Result<(), CallError> {
         let (function, shared) = (self.function.raw.0, self.shared_bytes);
         let ([gx, gy, gz], [bx, by, bz]) = (self.grid, self.block);
         // SAFETY: the handles are alive inside the gate, and the caller vouches for the kernel.
         self.arguments.with_pointers(|list| unsafe {
-            match self.cluster {
-                None if self.is_cooperative => api.cuLaunchCooperativeKernel(
-                    function, gx, gy, gz, bx, by, bz, shared, stream, list,
-                ),
-                None => api.cuLaunchKernel(
-                    function,
-                    gx,
-                    gy,
-                    gz,
-                    bx,
-                    by,
-                    bz,
-                    shared,
-                    stream,
-                    list,
-                    null_mut(),
-                ),
-                Some(cluster) => {
-                    let mut attributes = [CUlaunchAttribute::default(); 2];
-                    attributes[0].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-                    attributes[0].value.0[..3].copy_from_slice(&cluster);
-                    attributes[1].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
-                    attributes[1].value.0[0] = self.is_cooperative.into();
-                    let config = CUlaunchConfig {
-                        gridDim: self.grid,
-                        blockDim: self.block,
-                        sharedMemBytes: shared,
-                        hStream: stream,
-                        attrs: attributes.as_mut_ptr(),
-                        numAttrs: 2,
-                    };
-                    api.cuLaunchKernelEx(&config, function, list, null_mut())
-                }
+            if self.cluster.is_some() | self.is_cooperative {
+                return self.call_grouped(api, stream, list);
             }
+            api.cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, list, null_mut())
         })
+    }
+
+    #[cold]
+    unsafe fn call_grouped(
+        &self,
+        api: &Api,
+        stream: CUstream,
+        list: KernelParams,
+    ) -> Result<(), CallError> {
+        let (function, shared) = (self.function.raw.0, self.shared_bytes);
+        let ([gx, gy, gz], [bx, by, bz]) = (self.grid, self.block);
+        let Some(cluster) = self.cluster else {
+            // SAFETY: as in `call`.
+            return unsafe {
+                api.cuLaunchCooperativeKernel(
+                    function, gx, gy, gz, bx, by, bz, shared, stream, list,
+                )
+            };
+        };
+        let mut attributes = [CUlaunchAttribute::default(); 2];
+        attributes[0].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        attributes[0].value.0[..3].copy_from_slice(&cluster);
+        attributes[1].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+        attributes[1].value.0[0] = self.is_cooperative.into();
+        let config = CUlaunchConfig {
+            gridDim: self.grid,
+            blockDim: self.block,
+            sharedMemBytes: shared,
+            hStream: stream,
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: 2,
+        };
+        // SAFETY: as in `call`.
+        unsafe { api.cuLaunchKernelEx(&config, function, list, null_mut()) }
     }
 }

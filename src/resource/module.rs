@@ -1,5 +1,6 @@
 //! Modules, their kernels and their globals.
 
+use super::argument::Shape;
 use super::debug_as;
 use super::image::Image;
 use crate::context::{Generation, Handle, Name, Object, Raw};
@@ -27,6 +28,7 @@ pub struct Function {
     pub(super) name: Arc<str>,
     pub(super) index: Name,
     pub(super) max_threads: u32,
+    pub(super) shape: Shape,
     pub(super) parameters: Option<Arc<[usize]>>,
 }
 
@@ -117,6 +119,7 @@ impl Module {
             name: name.into(),
             index: self.handle.generation.queues.name(name),
             max_threads: max_threads.unsigned_abs(),
+            shape: parameters.as_deref().map_or(Shape::IRREGULAR, Shape::of),
             parameters,
         })
     }

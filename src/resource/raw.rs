@@ -27,6 +27,13 @@ impl Context {
     /// copy is cut off if `work` stays inside. Work that it queues should go through
     /// [`Stream::with_raw`] instead, so that nothing is freed under it.
     ///
+    /// The functions go with their copy, so they cannot leave the gate:
+    /// ```compile_fail
+    /// # fn f(context: relight::Context) {
+    /// let escaped = context.with_raw(|api| Ok(api));
+    /// # }
+    /// ```
+    ///
     /// # Errors
     /// [The usual errors](Error).
     #[track_caller]

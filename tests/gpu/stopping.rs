@@ -50,7 +50,7 @@ pub fn a_kernel_that_fills_the_gpu_is_killed_whatever_another_thread_is_blocked_
             assert_overdue(deadline.scope(|| kit.stream.synchronize()), Overdue::Killed);
             let (last_beat, cause) = (heart.get(0), context.fault().unwrap());
             std::thread::sleep(Duration::from_millis(100));
-            assert!(start.elapsed() < LONG, "the kernel may have ended by itself");
+            assert!(start.elapsed() < LONG, "{call}: the kernel may have ended by itself");
             assert_eq!((heart.get(0), heart.is_suspect()), (last_beat, true));
             context.recover().unwrap();
             assert_works(&context);

@@ -30,7 +30,7 @@ pub fn a_launch_allocates_nothing() {
     (0..2000).for_each(launch);
     let before = ALLOCATIONS.0.load(Relaxed);
     (0..5000).for_each(launch);
-    kit.stream.synchronize_by(&patient()).unwrap();
+    kit.stream.synchronize().unwrap();
     assert_eq!(ALLOCATIONS.0.load(Relaxed), before);
     assert_eq!(kit.stream.to_vec(&kit.cell).unwrap()[0], 4999);
 }

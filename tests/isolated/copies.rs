@@ -82,6 +82,18 @@ pub fn a_kill_ends_one_copy_and_spares_the_others() {
     assert_eq!(others.map(|kit| kit.echo(5).unwrap()), [5, 5]);
 }
 
+pub fn a_driver_that_frees_twice_after_a_kill_harms_nobody() {
+    let context = private();
+    let outcome = context.with_raw(|api| {
+        let kit = Kit::new(&context).unwrap();
+        kit.spin(LONG).and_then(|()| kit.stream.synchronize_by(&soon())).unwrap_err();
+        // SAFETY: the pointer is to a live value.
+        unsafe { api.cuStreamCreateWithPriority(&mut std::ptr::null_mut(), 0, 0) }
+    });
+    assert!(matches!(outcome, Err(Error::Lost(_))));
+    assert_eq!(context.recover().unwrap().teardown.unwrap().leaked, [""; 0]);
+}
+
 /// The simulator's library has the real one's soname.
 pub fn the_system_copy_is_never_shadowed() {
     let context = private();

@@ -25,6 +25,7 @@ const TESTS: &[Test] = tests![
     copies::retirement_gives_back_each_kind_of_thing,
     copies::copies_on_several_threads_are_told_apart,
     copies::a_kill_ends_one_copy_and_spares_the_others,
+    copies::a_driver_that_frees_twice_after_a_kill_harms_nobody,
     copies::the_system_copy_is_never_shadowed,
     copies::a_live_copy_keeps_no_image_of_its_own,
     copies::the_next_copy_comes_from_an_upgraded_file,

@@ -196,6 +196,20 @@ fn a_thread_that_is_itself_blocked_still_has_its_deadline_kept() {
 }
 
 #[test]
+fn a_wait_whose_query_is_held_in_the_driver_still_has_its_deadline_kept() {
+    let lab = Lab::new();
+    let (context, kit) = lab.open(Private);
+    kit.spin(LONG).unwrap();
+    let held = lab.sim.hold("cuStreamQuery");
+    std::thread::scope(|scope| {
+        let waiter = scope.spawn(|| kit.stream.synchronize_by(&soon()));
+        eventually("the kill", || !context.is_healthy());
+        drop(held);
+        assert_eq!(overdue(waiter.join().unwrap()), Overdue::Killed);
+    });
+}
+
+#[test]
 fn a_teardown_that_never_returns_gives_a_verdict_by_the_deadline() {
     let lab = Lab::new();
     let (context, kit) = lab.open(Shared);

@@ -89,6 +89,13 @@ impl Holdings {
         self.cut.load(SeqCst)
     }
 
+    /// A thread that is inside the copy when it is cut off runs the driver's error paths, and
+    /// some of those free a thing twice. So from then on only retirement gives anything back.
+    #[inline]
+    pub fn may_release(&self) -> bool {
+        !self.is_cut()
+    }
+
     pub fn note_signal_handler(&self) {
         self.has_signal_handler.store(true, SeqCst);
     }

@@ -39,7 +39,6 @@ const UNTRACKABLE: &[&str] = &[
     "sem_open",
     "setbuf",
     "setvbuf",
-    "shmat",
     "signalfd",
     "sigset",
     "thrd_create",
@@ -186,6 +185,7 @@ unsafe fn system_call(copy: &Holdings, number: c_long, a: [c_long; 6]) -> c_long
             | SYS_accept4 | SYS_epoll_create1 | SYS_pidfd_open | SYS_pidfd_getfd
             | SYS_userfaultfd | SYS_perf_event_open => opening(copy, || real() as c_int).into(),
             SYS_pipe2 => pair(copy, a[0] as _, real() as c_int).into(),
+            SYS_close | SYS_munmap if !copy.may_release() => 0,
             SYS_close => {
                 copy.descriptors.forget(a[0] as c_int);
                 real()
@@ -251,13 +251,18 @@ hooks! { copy;
         result
     };
     realloc(block: Pointer, size: usize) -> Pointer = {
+        if !copy.may_release() && !block.is_null() {
+            let moved = malloc(copy.slot, size);
+            if !moved.is_null() { moved.copy_from(block, size.min(libc::malloc_usable_size(block))); }
+            return moved;
+        }
         let was_own = copy.heap.forget(block);
         let moved = libc::realloc(block, size);
         if moved.is_null() && size != 0 && was_own { copy.heap.keep(block); }
         copy.heap.keep(moved)
     };
     reallocarray(block: Pointer, count: usize, size: usize) -> Pointer = realloc(copy.slot, block, count.saturating_mul(size));
-    free(block: Pointer) -> () = { copy.heap.forget(block); libc::free(block) };
+    free(block: Pointer) -> () = if copy.may_release() { copy.heap.forget(block); libc::free(block) };
     strdup | __strdup(text: Text) -> *mut c_char = copy.heap.keep(libc::strdup(text));
     strndup | __strndup(text: Text, size: usize) -> *mut c_char = copy.heap.keep(libc::strndup(text, size));
     // These may reallocate the block that they are given.
@@ -270,8 +275,10 @@ hooks! { copy;
     getline(line: *mut *mut c_char, size: *mut usize, from: *mut FILE) -> isize = getdelim(copy.slot, line, size, b'\n'.into(), from);
 
     mmap | mmap64(hint: Pointer, length: usize, protection: c_int, flags: c_int, fd: c_int, offset: off_t) -> Pointer = copy.mappings.map(hint, length, protection, flags, fd, offset);
-    munmap(start: Pointer, length: usize) -> c_int = copy.mappings.unmap(start, length);
+    munmap(start: Pointer, length: usize) -> c_int = if copy.may_release() { copy.mappings.unmap(start, length) } else { 0 };
     mremap(from: Pointer, old: usize, length: usize, flags: c_int, to: Pointer) -> Pointer = copy.mappings.remap(from, old, length, flags, to);
+    shmat(segment: c_int, hint: Pointer, flags: c_int) -> Pointer = copy.mappings.attach(segment, hint, flags);
+    shmdt(start: Pointer) -> c_int = if copy.may_release() { copy.mappings.detach(start) } else { 0 };
 
     open | open64 | __open_2 | __open64_2(path: Text, flags: c_int, mode: mode_t) -> c_int = opening(copy, || libc::open(path, flags, mode));
     openat | openat64 | __openat_2 | __openat64_2(at: c_int, path: Text, flags: c_int, mode: mode_t) -> c_int = opening(copy, || libc::openat(at, path, flags, mode));
@@ -303,7 +310,7 @@ hooks! { copy;
         if length >= 0 { received(copy, message); }
         length
     };
-    close(fd: c_int) -> c_int = { copy.descriptors.forget(fd); shielded(|| libc::close(fd)) };
+    close(fd: c_int) -> c_int = if copy.may_release() { copy.descriptors.forget(fd); shielded(|| libc::close(fd)) } else { 0 };
     fopen | fopen64(path: Text, mode: Text) -> *mut FILE = copy.descriptors.keep_stream(shielded(|| libc::fopen(path, mode)), Stream::File);
     fdopen(fd: c_int, mode: Text) -> *mut FILE = {
         let stream = libc::fdopen(fd, mode);

@@ -65,6 +65,8 @@ impl Spans {
 #[derive(Default)]
 struct Table {
     spans: Spans,
+    /// The length of each System V segment, by its start.
+    segments: BTreeMap<usize, usize>,
     cut: bool,
     /// Bytes that the copy mapped over memory which was not its own.
     uncertain: usize,
@@ -206,6 +208,42 @@ impl Mappings {
         start
     }
 
+    /// Older drivers use System V shared memory, which `munmap` gives back like any other.
+    ///
+    /// # Safety
+    /// As `shmat`.
+    pub unsafe fn attach(&self, segment: c_int, hint: *mut c_void, flags: c_int) -> *mut c_void {
+        let mut table = lock(&self.0);
+        // SAFETY: zeros are a valid record, and the rest is passed on to the caller. Without
+        // SHM_REMAP nothing is replaced.
+        let (start, length) = unsafe {
+            let mut status: libc::shmid_ds = std::mem::zeroed();
+            match libc::shmctl(segment, libc::IPC_STAT, &mut status) {
+                0 => (libc::shmat(segment, hint, flags & !libc::SHM_REMAP), status.shm_segsz),
+                _ => (MAP_FAILED, 0),
+            }
+        };
+        if start != MAP_FAILED {
+            table.segments.insert(start as usize, length);
+            table.record(pages(start as usize, length), Kind::Plain, &[]);
+        }
+        keeping_errno(|| drop(table));
+        start
+    }
+
+    /// # Safety
+    /// As `shmdt`.
+    pub unsafe fn detach(&self, start: *mut c_void) -> c_int {
+        let mut table = lock(&self.0);
+        // SAFETY: passed on to the caller.
+        let result = unsafe { libc::shmdt(start) };
+        if let Some(length) = table.segments.remove(&(start as usize)).filter(|_| result == 0) {
+            table.spans.remove(&pages(start as usize, length));
+        }
+        keeping_errno(|| drop(table));
+        result
+    }
+
     /// Puts zero pages in place of the device's, so that a thread inside the copy can go on
     /// reading and writing them.
     pub fn blank_device_mappings(&self) -> bool {
@@ -248,6 +286,21 @@ impl Mappings {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_system_v_segment_is_given_back_once() {
+        let (mappings, mut report) = (Mappings::default(), Retirement::default());
+        // SAFETY: the segment is this test's own, and goes with its last attachment.
+        unsafe {
+            let segment = libc::shmget(libc::IPC_PRIVATE, page_size() + 1, 0o600);
+            let [first, _] = [(); 2].map(|()| mappings.attach(segment, std::ptr::null_mut(), 0));
+            libc::shmctl(segment, libc::IPC_RMID, std::ptr::null_mut());
+            assert_eq!(mappings.detach(first), 0);
+            mappings.release(&mut report);
+            assert_eq!(libc::shmctl(segment, libc::IPC_STAT, &mut std::mem::zeroed()), -1);
+        }
+        assert_eq!(report.mapped_bytes, 2 * page_size());
+    }
 
     #[test]
     fn removing_the_middle_keeps_both_ends() {

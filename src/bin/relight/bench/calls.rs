@@ -8,6 +8,7 @@ use relight::sys::{Api, CUfunction, CUstream, CallError};
 use relight::{Context, Deadline, Isolation, Policy, Stream};
 use std::hint::black_box;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 const RAW: &str = "raw driver calls";
@@ -24,12 +25,13 @@ struct Calls {
 pub fn rows(bench: &Bench) -> Fallible<Vec<Row>> {
     let on = |isolation| -> Fallible<Calls> {
         let context = Context::new(&bench.driver, isolation)?;
-        let (samples, batch) = (bench.size(20 * bench.rounds, 2), bench.size(2000, 20));
+        let (samples, batch) = (bench.size(40 * bench.rounds, 2), bench.size(1000, 20));
         Ok(Calls { rig: Rig::new(&context)?, context, samples, batch })
     };
     let private = on(Isolation::Private)?;
     let mut rows = vec![
         private.launch()?.row("launch", "us", RAW).ratio_at_most(1.02),
+        private.bare_atomics()?.row("launch-atomics-alone", "us", RAW),
         private.launch_and_wait(None)?.row("launch-sync", "us", RAW).ratio_at_most(1.02),
         private.alloc_and_free()?.row("alloc-free-4k", "us", RAW).ratio_at_most(1.05),
         private
@@ -95,6 +97,28 @@ impl Calls {
         Samples::interleave(self.samples, ours, || {
             self.each(timed(|| self.raw_batch(stream, false)))
         })
+    }
+
+    /// Raw launches with nothing added but the three atomic updates that the gate and the queue
+    /// need: the least that a launch could cost with this design.
+    fn bare_atomics(&self) -> Fallible<Samples> {
+        let (kernel, stream) = (self.rig.nothing.as_raw()?, self.rig.stream.as_raw()?);
+        let word = AtomicU64::new(0);
+        // SAFETY: the kernel does nothing, and the handles are alive inside the gate.
+        let batch = |api: &Api| unsafe {
+            for _ in 0..self.batch {
+                black_box(&word).fetch_add(1, SeqCst);
+                raw_launch(api, kernel, stream)?;
+                black_box(&word).fetch_add(1, SeqCst);
+                black_box(&word).fetch_sub(1, SeqCst);
+            }
+            api.cuStreamSynchronize(stream)
+        };
+        Samples::interleave(
+            self.samples,
+            || self.each(timed(|| self.context.with_raw(batch))),
+            || self.each(timed(|| self.raw_batch(&self.rig.stream, false))),
+        )
     }
 
     fn launch_and_wait(&self, limit: Option<Duration>) -> Fallible<Samples> {

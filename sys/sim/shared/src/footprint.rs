@@ -25,6 +25,17 @@ pub fn is_cut_off() -> bool {
     TAKEN.get().and_then(Option::as_ref).is_some_and(is_blank)
 }
 
+/// What the driver does when `cuStreamCreate` finds that the device has gone.
+pub fn fail_untidily() {
+    // SAFETY: this is reached only in a copy that is cut off, where relight ignores releases.
+    unsafe {
+        let release: unsafe extern "C" fn(*mut c_void) = std::hint::black_box(free);
+        let block = malloc(32);
+        release(block);
+        release(block);
+    }
+}
+
 /// Gives the calling thread a block that the key's destructor frees.
 pub fn visit() {
     let Some(Some(Footprint { key, .. })) = TAKEN.get() else { return };

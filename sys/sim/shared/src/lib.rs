@@ -24,6 +24,9 @@ fn forward(name: &str, call: impl FnOnce(&dyn Source) -> Result<(), CallError>) 
     if name == "cuInit" && !footprint::take() {
         return Code::OPERATING_SYSTEM;
     }
+    if name == "cuStreamCreateWithPriority" && footprint::is_cut_off() {
+        footprint::fail_untidily();
+    }
     footprint::visit();
     call(driver).map_or_else(|error| error.code.unwrap_or(Code::NOT_SUPPORTED), |()| Code::SUCCESS)
 }
