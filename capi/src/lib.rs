@@ -1,0 +1,18 @@
+//! The C interface of relight. `include/relight.h` is generated from these items, and its first
+//! lines state the contract that every function here relies on.
+#![allow(clippy::missing_safety_doc)]
+
+mod context;
+#[cfg(target_os = "linux")]
+mod durable;
+mod memory;
+mod pointers;
+mod status;
+mod work;
+
+pub use context::*;
+#[cfg(target_os = "linux")]
+pub use durable::*;
+pub use memory::*;
+pub use status::*;
+pub use work::*;
