@@ -1,0 +1,120 @@
+//! Writes what relight believes as C++ assertions, and compiles them against a `cuda.h`.
+
+use crate::libraries::LATER;
+use relight::Code;
+use relight_sys::types::*;
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::mem::offset_of;
+use std::process::Command;
+
+/// Describes a function by the size of each parameter, and of what it points to if it is a pointer
+/// to a complete type.
+const PRELUDE: &str = "
+#include <cstddef>
+#include <type_traits>
+#include <cuda.h>
+#if CUDA_VERSION < 13000
+using OldCreate = decltype(&cuCtxCreate_v2);
+#else
+using OldCreate = CUresult (*)(CUcontext*, unsigned, CUdevice);
+#endif
+template <size_t...> struct Sizes {};
+template <class T, class = void> constexpr size_t target = 0;
+template <class T> constexpr size_t target<T*, std::enable_if_t<!std::is_void_v<T>, decltype(void(sizeof(T)))>> = sizeof(T);
+template <class... T> Sizes<(target<T> * 100 + sizeof(T))...> sizes(CUresult (*)(T...));
+";
+
+fn describe<T>(name: &str) -> usize {
+    macro_rules! target_among {
+        ($($target:ty),*) => {
+            [$((std::any::type_name::<$target>(), size_of::<$target>())),*]
+        };
+    }
+    let target = name.strip_prefix("*mut ").or(name.strip_prefix("*const "));
+    let known = target_among!(
+        i8,
+        u8,
+        i32,
+        u32,
+        f32,
+        u64,
+        usize,
+        CUuuid,
+        CUmemPoolProps,
+        CUmemAllocationProp,
+        CUmemAccessDesc,
+        CUlaunchConfig
+    );
+    let target_size = match target {
+        Some(target) if target.starts_with('*') => size_of::<usize>(),
+        _ => known.iter().find(|(known, _)| Some(*known) == target).map_or(0, |(_, size)| *size),
+    };
+    target_size * 100 + size_of::<T>()
+}
+
+fn signatures(header: &str) -> Vec<String> {
+    macro_rules! table {
+        ($($name:ident($($param:ident: $type:ty),*);)*) => {
+            [$((stringify!($name), vec![$(describe::<$type>(std::any::type_name::<$type>()).to_string()),*])),*]
+        };
+    }
+    let claim = |(name, sizes): (&str, Vec<String>)| {
+        // CUDA 13 still exports this one, but declares only its successor.
+        let function = if name == "cuCtxCreate_v2" { "OldCreate()" } else { name };
+        let is_later = LATER.iter().any(|(later, _)| *later == name) && !header.contains(name);
+        let sizes = sizes.join(", ");
+        (!is_later).then(|| format!("std::is_same_v<decltype(sizes({function})), Sizes<{sizes}>>"))
+    };
+    relight_sys::with_functions!(table).into_iter().filter_map(claim).collect()
+}
+
+fn layouts() -> Vec<String> {
+    let mut claims = Vec::new();
+    macro_rules! layouts {
+        ($($name:ident: $($field:ident $(as $theirs:ident)?),*;)*) => {$(
+            let name = stringify!($name);
+            claims.push(format!("sizeof({name}) == {}", size_of::<$name>()));
+            claims.push(format!("alignof({name}) == {}", align_of::<$name>()));
+            $(
+                let field = [$(stringify!($theirs),)? stringify!($field)][0];
+                claims.push(format!("offsetof({name}, {field}) == {}", offset_of!($name, $field)));
+            )*
+        )*};
+    }
+    layouts! {
+        CUuuid: bytes;
+        CUmemLocation: type_ as type, id;
+        CUmemAllocationProp: type_ as type, requestedHandleTypes, location, win32HandleMetaData, allocFlags;
+        CUmemAccessDesc: location, flags;
+        CUmemPoolProps: allocType, handleTypes, location, win32SecurityAttributes;
+        CUlaunchAttribute: id, value;
+        CUlaunchConfig: gridDim as gridDimX, blockDim as blockDimX, sharedMemBytes, hStream, attrs, numAttrs;
+    }
+    claims
+}
+
+pub fn constants_layouts_and_signatures_agree() {
+    let header = std::fs::read_to_string("cuda.h").unwrap();
+    let words: std::collections::HashSet<_> =
+        header.split(|it: char| it != '_' && !it.is_ascii_alphanumeric()).collect();
+    let codes = Code::known().map(|code| (code.name().unwrap(), code.0));
+    let (known, newer): (Vec<_>, Vec<_>) =
+        codes.chain(CONSTANTS.iter().copied()).partition(|(name, _)| words.contains(name));
+    let is_latest = header.contains("#define CUDA_VERSION 13");
+    assert!(newer.len() <= if is_latest { 0 } else { 17 }, "{newer:?}");
+
+    let values = known.iter().map(|(name, value)| format!("{name} == {value}"));
+    let claims = values.chain(layouts()).chain(signatures(&header));
+    let source: String = claims.map(|claim| format!("static_assert({claim});\n")).collect();
+    let file = tempfile::Builder::new().suffix(".cpp").tempfile().unwrap();
+    std::fs::write(&file, format!("{PRELUDE}{source}")).unwrap();
+    let mut compiler = Command::new("c++");
+    assert!(
+        compiler
+            .args(["-std=c++17", "-fsyntax-only", "-I."])
+            .arg(file.path())
+            .status()
+            .unwrap()
+            .success()
+    );
+}
