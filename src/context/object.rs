@@ -17,7 +17,8 @@ pub(crate) type CleanUp = Box<dyn FnOnce(&Api) -> Result<(), CallError> + Send>;
 #[derive(Default)]
 pub(crate) struct Mapping {
     pub allocation: Option<CUmemGenericAllocationHandle>,
-    pub reserved: Option<u64>,
+    /// The start and the length of its addresses.
+    pub reserved: Option<(u64, usize)>,
     pub is_mapped: bool,
     pub bytes: usize,
     pub _keepsake: Keepsake,
@@ -109,9 +110,9 @@ impl Object {
                 Object::Mapping(mapping) => {
                     let bytes = mapping.bytes;
                     let mapped = mapping.reserved.filter(|_| mapping.is_mapped);
-                    let unmapped = mapped.map_or(Ok(()), |at| api.cuMemUnmap(at, bytes));
+                    let unmapped = mapped.map_or(Ok(()), |(at, _)| api.cuMemUnmap(at, bytes));
                     let vacant = mapping.reserved.filter(|_| unmapped.is_ok());
-                    let freed = vacant.map_or(Ok(()), |at| api.cuMemAddressFree(at, bytes));
+                    let freed = vacant.map_or(Ok(()), |(at, span)| api.cuMemAddressFree(at, span));
                     let released = mapping.allocation.map_or(Ok(()), |it| api.cuMemRelease(it));
                     unmapped.and(freed).and(released)
                 }

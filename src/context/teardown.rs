@@ -223,12 +223,13 @@ impl Undertaker {
             self.report.leaked.extend(left);
             return is_released;
         }
-        // SAFETY: the context or reference is this generation's, and nobody can use it again.
         let ended = match generation.recipe.ownership {
             Ownership::Owned => self.journal.step("destroy", || {
+                // SAFETY: the context is this generation's, and nobody can use it again.
                 unsafe { api.cuCtxDestroy_v2(generation.context()) }.map_err(Error::unjudged)
             }),
             Ownership::Primary => self.journal.step("release", || {
+                // SAFETY: the reference is this generation's, and is released once.
                 unsafe { api.cuDevicePrimaryCtxRelease_v2(generation.raw_device) }
                     .map_err(Error::unjudged)
             }),

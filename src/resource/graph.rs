@@ -89,8 +89,9 @@ impl Stream {
         self.queue.admit()?;
         // SAFETY: passed on to the caller. The driver needs a graph to be used by one thread at
         // a time, which the exclusive borrow ensures.
-        self.queue
-            .submit(graph.name, |api, stream| unsafe { api.cuGraphLaunch(graph.raw.0, stream) })?;
+        unsafe {
+            self.queue.submit(graph.name, |api, stream| api.cuGraphLaunch(graph.raw.0, stream))
+        }?;
         if self.generation().recipe.sync_launches { self.queue.wait() } else { Ok(()) }
     }
 }

@@ -56,8 +56,9 @@ impl Context {
     pub fn stream_priorities(&self) -> Result<RangeInclusive<i32>> {
         let (mut least, mut most) = (0, 0);
         // SAFETY: both pointers are to live integers.
-        self.current()?
-            .call(|api| unsafe { api.cuCtxGetStreamPriorityRange(&mut least, &mut most) })?;
+        unsafe {
+            self.current()?.call(|api| api.cuCtxGetStreamPriorityRange(&mut least, &mut most))
+        }?;
         Ok(most..=least)
     }
 }

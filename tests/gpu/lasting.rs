@@ -7,6 +7,24 @@ use crate::{driver, figure, open};
 use relight::{Access, Code, DurableBuffer, Isolation, Overdue, kernels};
 use std::time::Instant;
 
+pub fn buffers_of_any_size_have_their_address_in_every_copy() {
+    let places = [Isolation::Private, Isolation::Private, Isolation::Shared].map(open);
+    let sizes = [1, 1, (2 << 20) + 1, 33 << 20, 64 << 20, 100 << 20, 1];
+    let buffers = sizes.map(|len| DurableBuffer::<u8>::new(&places[0].0, len).unwrap());
+    let mut held = Vec::new();
+    for (turn, (context, kit)) in (1..).zip(&places) {
+        let attach =
+            |buffer: &DurableBuffer<u8>| buffer.attach(context, Access::ReadWrite).unwrap();
+        drop(buffers.iter().rev().map(attach).collect::<Vec<_>>());
+        for attached in buffers.iter().map(attach) {
+            let last = attached.slice(attached.len() - 1..).unwrap();
+            assert!(turn == 1 || kit.stream.to_vec(last).unwrap() == [turn - 1]);
+            kit.stream.write(last, &[turn]).unwrap();
+            held.push(attached);
+        }
+    }
+}
+
 pub fn read_only_memory_keeps_its_checksum_and_address() {
     let (context, kit) = open(Isolation::Private);
     let most = if driver().is_simulated() { 4 << 20 } else { 8 << 30 };

@@ -41,6 +41,7 @@ const TESTS: &[Test] = tests![
     compiled::nvcc_compiles_the_header_and_its_kernel_cooperates,
     compiled::triton_output_loads_faults_and_recovers,
     threads::eight_threads_work_through_fifty_faults_and_kills,
+    lasting::buffers_of_any_size_have_their_address_in_every_copy,
     lasting::read_only_memory_keeps_its_checksum_and_address,
     lasting::a_thousand_cycles_leave_nothing,
 ];

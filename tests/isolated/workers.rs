@@ -49,7 +49,9 @@ fn misbehave(kit: &Kit, how: &str) -> relight::Result<()> {
         "exit" => std::process::exit(3),
         "killed" => drop(raise(libc::SIGKILL)),
         "stopped" => drop(raise(libc::SIGSTOP)),
-        "flood" => (0..).for_each(|_: u64| println!("{:99}", "")),
+        "flood" => loop {
+            println!("{:99}", "")
+        },
         "broken" => drop(send(b"\x02\0\0\0\xFF\xFF")),
         "oversized" => drop(send(b"\xFF\xFF\xFF\xFF")),
         _ => {}

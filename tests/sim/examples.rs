@@ -6,9 +6,10 @@ use image::RgbImage;
 use relight::{Incident, Incidents};
 use std::process::Command;
 
-/// `cargo test` builds the examples. With `--test sim`, build them first.
 fn example(name: &str) -> Command {
-    without_gpu(sim_library().with_file_name("../examples").join(name))
+    let program = sim_library().with_file_name("../examples").join(name);
+    assert!(program.exists(), "plain `cargo test` builds the examples, but `--test` does not");
+    without_gpu(program)
 }
 
 #[track_caller]

@@ -163,7 +163,13 @@ impl World {
             }
             Move::Track => {
                 let witness = Witness(self.ended.clone());
-                let tracked = self.check(&[], context.track(move |_| Ok(drop(witness))));
+                let tracked = self.check(
+                    &[],
+                    context.track(move |_| {
+                        drop(witness);
+                        Ok(())
+                    }),
+                );
                 if tracked.is_none() {
                     self.ended.fetch_sub(1, SeqCst);
                 }
@@ -184,7 +190,7 @@ impl World {
                 self.kit.spin(LONG).unwrap();
                 assert!(
                     stream
-                        .synchronize_by(&relight::Deadline::after(LONG * 0))
+                        .synchronize_by(&relight::Deadline::after(std::time::Duration::ZERO))
                         .unwrap_err()
                         .is_sticky()
                 );

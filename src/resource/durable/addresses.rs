@@ -4,7 +4,8 @@ use relight_sys::{DURABLE_ADDRESSES, lock};
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-/// The driver reserves addresses in large blocks, so neighbours are kept well apart.
+/// The driver reserves addresses in blocks, and puts other things in what is left of one. So each
+/// buffer takes a multiple of this.
 const SPACING: u64 = 64 << 20;
 
 /// The end of each range that is taken, by its start.
@@ -12,7 +13,8 @@ static TAKEN: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
 
 pub(super) struct Reservation(pub u64);
 
-fn span(bytes: usize) -> u64 {
+/// The addresses that a buffer of this size reserves.
+pub(super) fn span(bytes: usize) -> u64 {
     (bytes as u64).next_multiple_of(SPACING)
 }
 

@@ -1,13 +1,13 @@
 //! Device memory that a descriptor holds.
 
-use super::addresses::Reservation;
+use super::addresses::{Reservation, span};
 use super::store::{Place, Store};
 use crate::context::{Mapping, Object};
 use crate::resource::{bytes_for, debug_as};
 use crate::{Context, DeviceBuffer, Error, Result};
 use bytemuck::Pod;
 use relight_sys::types::*;
-use relight_sys::{CallError, Code};
+use relight_sys::{Api, CallError, Code};
 use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
@@ -60,9 +60,10 @@ impl<T: Pod> DurableBuffer<T> {
             ..Default::default()
         };
         let mut page = 0;
-        // SAFETY: both pointers are to live values.
-        generation
-            .call(|api| unsafe { api.cuMemGetAllocationGranularity(&mut page, &properties, 0) })?;
+        generation.call(|api| {
+            // SAFETY: both pointers are to live values.
+            unsafe { api.cuMemGetAllocationGranularity(&mut page, &properties, 0) }
+        })?;
         let mapped_bytes = bytes.next_multiple_of(page.max(1));
         let Some(reservation) = Reservation::anywhere(mapped_bytes) else {
             return Error::invalid("durable memory has 16 TiB of addresses in all; ask for less");
@@ -188,8 +189,8 @@ impl<T: Pod> DurableBuffer<T> {
                 let kind = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
                 api.cuMemImportFromShareableHandle(&mut allocation, shareable, kind)?;
                 mapping.allocation = Some(allocation);
-                api.cuMemAddressReserve(&mut address, bytes, 0, hint, 0)?;
-                mapping.reserved = Some(address);
+                address = reserve(api, span(bytes) as usize, hint)?;
+                mapping.reserved = Some((address, span(bytes) as usize));
                 api.cuMemMap(address, bytes, 0, allocation, 0)?;
                 mapping.is_mapped = true;
                 mapping._keepsake = self.store.attachment(is_writable.then_some(&generation));
@@ -206,5 +207,32 @@ impl<T: Pod> DurableBuffer<T> {
         let mut buffer = DeviceBuffer::new(handle, address, self.len);
         buffer.is_writable = is_writable;
         Ok(buffer)
+    }
+}
+
+/// Reserves addresses, at `hint` if that can be done. The driver fills a gap among its own
+/// addresses before it heeds a hint, so each miss is held while it is asked again.
+///
+/// # Safety
+/// It must be called inside the gate.
+unsafe fn reserve(api: &Api, bytes: usize, hint: u64) -> Result<u64, CallError> {
+    const MOST_GAP_BYTES: usize = 64 << 30;
+    let mut misses = Vec::new();
+    // SAFETY: the pointer is to a live integer, and nothing is mapped at a miss.
+    unsafe {
+        let found = loop {
+            let mut address = 0;
+            match api.cuMemAddressReserve(&mut address, bytes, 0, hint, 0) {
+                Ok(()) if hint != 0 && address != hint && misses.len() * bytes < MOST_GAP_BYTES => {
+                    misses.push(address);
+                }
+                outcome => break outcome.map(|()| address),
+            }
+        };
+        for miss in misses {
+            // A refusal costs only addresses, and the reservation that was found is still good.
+            let _ = api.cuMemAddressFree(miss, bytes);
+        }
+        found
     }
 }

@@ -374,6 +374,7 @@ pub(super) fn address(slot: usize, index: usize) -> usize {
             ],)*]
         };
     }
-    const BY_SLOT: [[fn(usize) -> usize; 8]; SLOTS / 8] = by_slot!(0 1 2 3 4 5 6 7);
+    type Addresses = fn(usize) -> usize;
+    const BY_SLOT: [[Addresses; 8]; SLOTS / 8] = by_slot!(0 1 2 3 4 5 6 7);
     BY_SLOT[slot / 8][slot % 8](index)
 }

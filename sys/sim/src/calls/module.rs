@@ -135,7 +135,7 @@ impl Call<'_> {
             CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK => 1024,
             CU_FUNC_ATTRIBUTE_NUM_REGS => 16,
             CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES => most_shared,
-            ..16 => 0,
+            1..16 => 0,
             _ => return Err(Code::INVALID_VALUE),
         };
         unsafe { value.put(found) }

@@ -132,7 +132,15 @@ impl Call<'_> {
         let before = self.copy.reserved.range(..hint + bytes as Id).next_back();
         let is_free =
             hint != 0 && before.is_none_or(|(start, length)| start + *length as Id <= hint);
-        let start = if is_free { hint } else { self.take_addresses(bytes) };
+        // As in the real driver, a gap among its own addresses is filled before a hint is heeded.
+        const OWN_GAP: Id = 0x0F00_0000_0000;
+        let start = if bytes <= 64 << 20 && !self.copy.reserved.contains_key(&OWN_GAP) {
+            OWN_GAP
+        } else if is_free {
+            hint
+        } else {
+            self.take_addresses(bytes)
+        };
         self.copy.reserved.insert(start, bytes);
         unsafe { address.put(start) }
     }
@@ -155,7 +163,7 @@ impl Call<'_> {
         _: u64,
     ) -> Outcome {
         let (file, device) = (self.allocation(handle)?, self.device()?);
-        if self.copy.reserved.get(&address) != Some(&bytes) {
+        if self.copy.reserved.get(&address).is_none_or(|&reserved| reserved < bytes) {
             return Err(self.misuse("the addresses are not reserved"));
         }
         let map = memmap2::MmapRaw::map_raw(&*file).ok().filter(|map| map.len() >= bytes);
