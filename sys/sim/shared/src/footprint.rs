@@ -8,6 +8,8 @@ struct Footprint {
     /// A page of the "device", which is /dev/zero. Cutting the copy off blanks it.
     device_page: usize,
     key: pthread_key_t,
+    /// Kept, so that a leak checker reports it only if the copy goes without it.
+    _block: usize,
 }
 
 static TAKEN: OnceLock<Option<Footprint>> = OnceLock::new();
@@ -90,7 +92,8 @@ unsafe fn take_once() -> Option<Footprint> {
         munmap(reserved.byte_add(64 << 20), 64 << 20);
         mapped(mmap(reserved, 1 << 20, PROT_READ | PROT_WRITE, flags | MAP_FIXED, -1, 0))?
             .write_bytes(1, 1 << 20);
-        std::hint::black_box(std::ptr::NonNull::new(malloc(100 << 10))?).write_bytes(1, 100 << 10);
+        let block = std::ptr::NonNull::new(malloc(100 << 10))?;
+        block.write_bytes(1, 100 << 10);
 
         let (mut key, mut thread) = (0, 0);
         let routine = std::mem::transmute::<
@@ -101,6 +104,10 @@ unsafe fn take_once() -> Option<Footprint> {
             | pthread_create(&mut thread, null_mut(), routine, null_mut())
             | atexit(handler)
             | pthread_atfork(Some(handler), Some(handler), Some(handler));
-        (failures == 0).then_some(Footprint { device_page: page as usize, key })
+        (failures == 0).then_some(Footprint {
+            device_page: page as usize,
+            key,
+            _block: block.addr().get(),
+        })
     }
 }
