@@ -58,7 +58,7 @@ int main(int argc, char **argv) {
         puts("This run is simulated.");
     }
     status = status ? status : relight_context_create(driver, RELIGHT_PRIVATE, 0, &context);
-    status = status ? status : job(context, UINT64_C(1) << 40);
+    status = status ? status : job(context, UINT64_C(1) << 40U);
     if (status == RELIGHT_LOST && relight_context_probe(context, &action) == RELIGHT_OK) {
         puts(relight_last_message());
         if (action == RELIGHT_NEW_DRIVER_COPY) {

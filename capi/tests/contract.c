@@ -25,7 +25,7 @@ static void bad_input_is_refused(const RelightDriver *driver, const RelightConte
     says(relight_context_borrow(driver, NULL, &other), RELIGHT_INVALID, "null");
     says(relight_module_load(context, "x", SIZE_MAX, &module), RELIGHT_INVALID, "real length");
     says(relight_module_load(context, NULL, 0, &module), RELIGHT_INVALID, "empty");
-    says(relight_buffer_alloc(context, (size_t)1 << 45, &buffer), RELIGHT_REFUSED, "OUT_OF_MEMORY");
+    says(relight_buffer_alloc(context, (size_t)1 << 45U, &buffer), RELIGHT_REFUSED, "OUT_OF_MEMORY");
     assert(relight_last_code() == 2 && !absent && !other && !module && !buffer);
 
     assert(!relight_buffer_alloc(context, 8, &buffer) && !relight_stream_create(context, &stream));

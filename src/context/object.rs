@@ -25,13 +25,26 @@ pub(crate) struct Mapping {
 }
 
 pub(crate) enum Object {
-    Foreign { sequence: u64, clean_up: Option<CleanUp> },
+    Foreign {
+        sequence: u64,
+        clean_up: Option<CleanUp>,
+    },
     Graph(Raw<CUgraphExec_st>),
     Event(Raw<CUevent_st>),
-    Memory { address: u64, bytes: usize },
-    PoolMemory { address: u64, bytes: usize },
+    Memory {
+        address: u64,
+        bytes: usize,
+    },
+    PoolMemory {
+        address: u64,
+        bytes: usize,
+    },
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
     Mapping(Box<Mapping>),
-    Pinned { pages: Arc<MmapRaw>, _keepsake: Keepsake },
+    Pinned {
+        pages: Arc<MmapRaw>,
+        _keepsake: Keepsake,
+    },
     Pool(Raw<CUmemPoolHandle_st>),
     Module(Raw<CUmod_st>),
     Stream(Raw<CUstream_st>),

@@ -9,6 +9,7 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Job<'a> {
+    #[cfg_attr(not(feature = "serde"), allow(dead_code))]
     pub(crate) name: &'a str,
     pub(super) deadline: Option<Duration>,
     #[cfg_attr(not(feature = "serde"), allow(dead_code))]

@@ -19,8 +19,8 @@ fn copies(bench: &Bench) -> Fallible<Vec<Row>> {
     let (pinned, raw) = (host.as_mut_slice()?.as_mut_ptr(), stream.as_raw()?);
     let host = RefCell::new(host);
     let rate = |copy: &dyn Fn() -> relight::Result<()>| Ok(bytes as f64 / 1e9 / timed(copy)?);
-    // SAFETY: both sides have this many bytes, and no slice of the host's is lent meanwhile.
     let raw_copy = |up: bool| {
+        // SAFETY: both sides have this many bytes, and no slice of the host's is lent meanwhile.
         context.with_raw(|api| unsafe {
             match up {
                 true => api.cuMemcpyHtoDAsync_v2(device.address(), pinned.cast(), bytes, raw),

@@ -261,8 +261,8 @@ fn follow(
             row.step("create", || open(api, false))
         }
         Recipe::PrimaryReset => {
-            // SAFETY: as above.
             row.step("reset", || {
+                // SAFETY: as above.
                 unsafe { api.cuDevicePrimaryCtxReset_v2(0) }.map_err(|error| error.code)
             });
             row.step("retain", || open(api, true))
