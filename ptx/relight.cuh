@@ -22,7 +22,7 @@ struct Commits {
     // Marks a chunk as complete. Call it from one thread, after a barrier that follows all of
     // the chunk's stores. The fence puts those stores in memory before the marker.
     __device__ void commit(unsigned chunk) const {
-        asm volatile("membar.sys;" ::: "memory");
+        __threadfence_system();
         markers[chunk] = 1;
     }
 };

@@ -317,14 +317,14 @@ hooks! { copy;
         if !stream.is_null() && copy.descriptors.forget(fd) { copy.descriptors.keep_stream(stream, Stream::File); }
         stream
     };
-    fclose(stream: *mut FILE) -> c_int = { copy.descriptors.forget_stream(stream); shielded(|| libc::fclose(stream)) };
+    fclose(stream: *mut FILE) -> c_int = if copy.may_release() { copy.descriptors.forget_stream(stream); shielded(|| libc::fclose(stream)) } else { 0 };
     opendir(path: Text) -> *mut DIR = copy.descriptors.keep_stream(shielded(|| libc::opendir(path)), Stream::Directory);
     fdopendir(fd: c_int) -> *mut DIR = {
         let stream = libc::fdopendir(fd);
         if !stream.is_null() && copy.descriptors.forget(fd) { copy.descriptors.keep_stream(stream, Stream::Directory); }
         stream
     };
-    closedir(stream: *mut DIR) -> c_int = { copy.descriptors.forget_stream(stream); shielded(|| libc::closedir(stream)) };
+    closedir(stream: *mut DIR) -> c_int = if copy.may_release() { copy.descriptors.forget_stream(stream); shielded(|| libc::closedir(stream)) } else { 0 };
     bind(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int = libc::bind(fd, address, bind_length(address, length));
     ioctl(fd: c_int, request: c_ulong, argument: Pointer) -> c_int = copy.in_kernel(|| libc::ioctl(fd, request, argument)).unwrap_or_else(refused);
     poll(fds: *mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int = super::poll(copy, fds, count, timeout);
@@ -340,7 +340,7 @@ hooks! { copy;
     pthread_setspecific(key: pthread_key_t, value: Pointer) -> c_int = { keys::note_visit(copy); libc::pthread_setspecific(key, value) };
 
     dlopen(name: Text, flags: c_int) -> Pointer = copy.libraries.keep(shielded(|| libc::dlopen(name, flags)));
-    dlclose(handle: Pointer) -> c_int = { copy.libraries.forget(handle); shielded(|| libc::dlclose(handle)) };
+    dlclose(handle: Pointer) -> c_int = if copy.may_release() { copy.libraries.forget(handle); shielded(|| libc::dlclose(handle)) } else { 0 };
     dlsym(handle: Pointer, name: Text) -> Pointer = looked_up(copy, name, libc::dlsym(handle, name));
     dlvsym(handle: Pointer, name: Text, version: Text) -> Pointer = looked_up(copy, name, libc::dlvsym(handle, name, version));
 
