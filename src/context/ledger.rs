@@ -41,6 +41,7 @@ impl Ledger {
     }
 
     /// Must be called inside the gate, so that teardown finds the object.
+    #[inline(always)]
     pub fn insert(&self, object: Object) -> DefaultKey {
         lock(&self.books).live.insert(object)
     }
@@ -71,6 +72,7 @@ impl Ledger {
 
     /// # Safety
     /// As [`Object::release`].
+    #[inline(always)]
     unsafe fn release(&self, api: &Api, mut object: Object) -> Result<(), CallError> {
         // SAFETY: passed on to the caller.
         unsafe { object.release(api) }.inspect_err(|_| lock(&self.books).refused.push(object))
@@ -97,6 +99,7 @@ impl Handle {
     }
 
     /// Strikes the object from the ledger without releasing it. Must be called inside the gate.
+    #[inline(always)]
     pub fn disown(&self) -> Option<Object> {
         lock(&self.generation.ledger.books).live.remove(self.key)
     }

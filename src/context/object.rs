@@ -105,6 +105,7 @@ impl Object {
 
     /// # Safety
     /// The object must be alive in the current context, idle, and never released before.
+    #[inline(always)]
     pub unsafe fn release(&mut self, api: &Api) -> Result<(), CallError> {
         // SAFETY: passed on to the caller.
         unsafe {

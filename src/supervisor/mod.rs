@@ -20,7 +20,7 @@ use crate::context::Generation;
 use crate::error::panic_message;
 use crate::recovery::{Climb, Situation};
 use crate::report::Journal;
-use crate::{ComputeMode, Context, ContextBuilder, Device, Error, Fault, Inventory};
+use crate::{ComputeMode, Context, ContextBuilder, Deadline, Device, Error, Fault, Inventory};
 use crate::{Result, Teardown, Verdict, Version};
 use std::any::Any;
 use std::marker::PhantomData;
@@ -202,7 +202,9 @@ impl<S: Send + Sync + 'static, F: Fn(&Context) -> Result<S> + Send + Sync> Build
         let context =
             Context::of(match lost.and_then(|it| (it as &dyn Any).downcast_ref::<Ready<S>>()) {
                 Some(lost) => Climb::new(&lost.generation, journal.clone()).successor()?,
-                None => self.context.0.make(journal)?,
+                // A deadline puts this on a helper thread. The copy's heap then stays out of the
+                // job thread's malloc arena, whose tidying after retirement would delay a swap.
+                None => Deadline::never().scope(|| self.context.0.make(journal))?,
             });
         let generation = context.current()?;
         let state = journal.step("set-up", || {

@@ -8,7 +8,6 @@ use relight::sys::{Api, CUfunction, CUstream, CallError};
 use relight::{Context, Deadline, Isolation, Policy, Stream};
 use std::hint::black_box;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 const RAW: &str = "raw driver calls";
@@ -31,7 +30,6 @@ pub fn rows(bench: &Bench) -> Fallible<Vec<Row>> {
     let private = on(Isolation::Private)?;
     let mut rows = vec![
         private.launch()?.row("launch", "us", RAW).ratio_at_most(1.02),
-        private.bare_atomics()?.row("launch-atomics-alone", "us", RAW),
         private.launch_and_wait(None)?.row("launch-sync", "us", RAW).ratio_at_most(1.02),
         private.alloc_and_free()?.row("alloc-free-4k", "us", RAW).ratio_at_most(1.05),
         private
@@ -47,6 +45,7 @@ pub fn rows(bench: &Bench) -> Fallible<Vec<Row>> {
     let shared = on(Isolation::Shared)?;
     rows.extend([
         shared.launch()?.row("launch-shared", "us", RAW).ratio_at_most(1.02),
+        shared.bare_binding()?.row("raw-launch-with-binding", "us", RAW),
         shared.launch_and_wait(None)?.row("launch-sync-shared", "us", RAW).ratio_at_most(1.02),
         shared.alloc_and_free()?.row("alloc-free-4k-shared", "us", RAW).ratio_at_most(1.05),
     ]);
@@ -99,24 +98,27 @@ impl Calls {
         })
     }
 
-    /// Raw launches with nothing added but the three atomic updates that the gate and the queue
-    /// need: the least that a launch could cost with this design.
-    fn bare_atomics(&self) -> Fallible<Samples> {
+    /// Raw launches with nothing added but the five driver calls that keep a host's context and
+    /// captures safe on the shared copy.
+    fn bare_binding(&self) -> Fallible<Samples> {
         let (kernel, stream) = (self.rig.nothing.as_raw()?, self.rig.stream.as_raw()?);
-        let word = AtomicU64::new(0);
-        // SAFETY: the kernel does nothing, and the handles are alive inside the gate.
-        let batch = |api: &Api| unsafe {
+        let (own, mut found, mut mode) = (self.context.as_raw()?, null_mut(), 0);
+        // SAFETY: the kernel does nothing, the handles are alive inside the gate, and the thread
+        // ends as it began.
+        let mut batch = |api: &Api| unsafe {
             for _ in 0..self.batch {
-                black_box(&word).fetch_add(1, SeqCst);
+                api.cuCtxSetCurrent(null_mut())?;
+                api.cuCtxGetCurrent(&mut found)?;
+                api.cuCtxSetCurrent(own)?;
+                api.cuThreadExchangeStreamCaptureMode(&mut mode)?;
                 raw_launch(api, kernel, stream)?;
-                black_box(&word).fetch_add(1, SeqCst);
-                black_box(&word).fetch_sub(1, SeqCst);
+                api.cuThreadExchangeStreamCaptureMode(&mut mode)?;
             }
             api.cuStreamSynchronize(stream)
         };
         Samples::interleave(
             self.samples,
-            || self.each(timed(|| self.context.with_raw(batch))),
+            || self.each(timed(|| self.context.with_raw(&mut batch))),
             || self.each(timed(|| self.raw_batch(&self.rig.stream, false))),
         )
     }

@@ -81,12 +81,27 @@ fn ledger(bench: &Bench) -> Fallible<Vec<Row>> {
         let freeing = steps.iter().find(|step| step.name == "free").ok_or("nothing was freed")?;
         Ok(freeing.time.as_secs_f64() * 1e6 / count as f64)
     };
-    let teardown =
-        Samples::interleave(bench.rounds.div_ceil(2), || teardown(many), || teardown(many / 10))?;
+    let teardown = Samples::interleave(bench.rounds, || teardown(many), || teardown(many / 10))?;
+    let raw = |count| raw_frees(bench, count);
+    let raw = Samples::interleave(bench.rounds, || raw(many), || raw(many / 10))?;
     Ok(vec![
         operation.row("ledger-100k-alloc-free", "us", "10,000 live objects").ratio_at_most(1.2),
         teardown
             .row("ledger-100k-teardown", "us an object", "10,000 live objects")
             .ratio_at_most(1.2),
+        raw.row("raw-100k-frees", "us an object", "10,000 live objects"),
     ])
+}
+
+/// What the driver itself takes for each free, with no ledger and none of a private copy's hooks.
+fn raw_frees(bench: &Bench, count: usize) -> Fallible<f64> {
+    let (context, mut addresses) =
+        (Context::new(&bench.driver, Isolation::Shared)?, vec![0; count]);
+    // SAFETY: each pointer is to a live integer, and each allocation is freed once.
+    let seconds = unsafe {
+        context
+            .with_raw(|api| addresses.iter_mut().try_for_each(|at| api.cuMemAlloc_v2(at, 256)))?;
+        timed(|| context.with_raw(|api| addresses.iter().try_for_each(|&at| api.cuMemFree_v2(at))))?
+    };
+    Ok(seconds * 1e6 / count as f64)
 }

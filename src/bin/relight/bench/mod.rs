@@ -70,7 +70,7 @@ pub fn run(options: &Options, json: bool) -> Fallible<bool> {
     let machine = Machine::of(&driver)?;
     let rounds = if machine.simulated { 1 } else { options.rounds as usize };
     let bench = Bench { driver, sim: options.sim, rounds };
-    // Calls come last: they start the shared copy, which holds the GPU open from then on and so
+    // Memory and calls come last: they start the shared copy, which holds the GPU open from then on and so
     // would flatter every later start.
     let mut groups =
         vec![Group::Recovery, Group::Throughput, Group::Stopping, Group::Memory, Group::Calls];
