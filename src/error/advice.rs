@@ -3,6 +3,9 @@
 use relight_sys::{Class, Code};
 use std::io;
 
+/// The driver gives 304 when it runs out of descriptors.
+pub(crate) const LIMITS: &str = "check the process's limits, first that on open files (ulimit -n)";
+
 pub(super) fn for_code(code: Code) -> &'static str {
     match code {
         Code::OUT_OF_MEMORY => "free some device memory, or ask for less",
@@ -12,6 +15,7 @@ pub(super) fn for_code(code: Code) -> &'static str {
         Code::INVALID_PTX | Code::INVALID_IMAGE => "correct the image",
         Code::UNSUPPORTED_PTX_VERSION => "lower the PTX version, or upgrade the driver",
         Code::NOT_FOUND => "check the name, which is mangled in C++ without extern \"C\"",
+        Code::OPERATING_SYSTEM => LIMITS,
         Code::LAUNCH_OUT_OF_RESOURCES => "launch fewer threads in each block",
         Code::COOPERATIVE_LAUNCH_TOO_LARGE => "launch no more blocks than fit the GPU at once",
         _ => match code.class() {

@@ -2,6 +2,8 @@
 
 mod advice;
 
+pub(crate) use advice::LIMITS;
+
 use crate::report::{Fault, Recovery};
 use relight_sys::{CallError, Code, CopyError, LoadError};
 use std::fmt;

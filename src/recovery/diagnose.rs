@@ -139,6 +139,9 @@ impl<'a> Situation<'a> {
                 &format!("this copy of the driver is finished: a new context gets {code} too"),
                 "restart the process, or use private or process isolation",
             ),
+            Code::OPERATING_SYSTEM => {
+                say(CallOperator, "the system refused the driver something", crate::error::LIMITS)
+            }
             _ if code.class() == Class::Retryable => {
                 say(Wait, &format!("making a context gives {code}"), "try again later")
             }

@@ -95,3 +95,12 @@ fn a_monitor_is_weighed_knowing_that_an_xid_may_be_another_processs() {
         assert_has(context.probe(), words);
     }
 }
+
+#[test]
+fn a_driver_that_is_out_of_descriptors_points_to_the_limit() {
+    let lab = Lab::new();
+    lab.sim.inject(Injection::new(Code::OPERATING_SYSTEM).at("cuCtxCreate_v2"));
+    let error = lab.builder(relight::Isolation::Private).build().unwrap_err();
+    assert_has(lab.driver.diagnose(&error, relight::Isolation::Private), "ulimit -n");
+    assert_has(error, "ulimit -n");
+}
