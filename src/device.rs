@@ -62,6 +62,11 @@ pub(crate) enum Choice {
 }
 
 impl Device {
+    /// Under MPS, a client that vanishes or traps can take the server's other clients with it.
+    pub(crate) fn allows_kills(&self, even_under_mps: bool) -> bool {
+        !self.mps || even_under_mps
+    }
+
     pub(crate) fn all(api: &Api) -> Result<Vec<Device>> {
         (0..count(api)?).map(|ordinal| Ok(Device::read(api, ordinal)?.1)).collect()
     }

@@ -23,7 +23,7 @@ const BLOCKS_PER_MULTIPROCESSOR: u32 = 4;
 /// Made in advance, so that a probe allocates and loads nothing. The ledger owns all of it.
 pub(crate) struct Service {
     /// Non-blocking, and of the highest priority.
-    pub stream: Raw<CUstream_st>,
+    stream: Raw<CUstream_st>,
     canary: Raw<CUfunc_st>,
     trap: Raw<CUfunc_st>,
     blocks: u32,
@@ -143,7 +143,7 @@ impl Generation {
 }
 
 impl Service {
-    fn is_idle(&self, api: &Api) -> Result<bool, CallError> {
+    pub(super) fn is_idle(&self, api: &Api) -> Result<bool, CallError> {
         // SAFETY: an `Api` is only to be had inside the gate, where the stream is alive.
         is_ready(unsafe { api.cuStreamQuery(self.stream.0) })
     }

@@ -172,10 +172,7 @@ impl Generation {
         if self.turnstile.state().is_lost() {
             return plain;
         }
-        // SAFETY: the stream lives as long as the generation.
-        let Err(second) = is_ready(unsafe { api.cuStreamQuery(service.stream.0) }) else {
-            return plain;
-        };
+        let Err(second) = service.is_idle(api) else { return plain };
         let mut fault = if self.trapping.load(SeqCst) {
             Fault::new(Cause::Killed, second.code, "a deadline", site)
         } else {
@@ -260,9 +257,7 @@ impl Generation {
         for sibling in Generation::all_on(&self.recipe.driver) {
             let may_be_hit = sibling.copy.is_none() && sibling.is_open();
             let Some(service) = sibling.service.get().filter(|_| may_be_hit) else { continue };
-            // SAFETY: the stream lives as long as its generation.
-            let query =
-                sibling.call(|api| Ok(is_ready(unsafe { api.cuStreamQuery(service.stream.0) })));
+            let query = sibling.call(|api| Ok(service.is_idle(api)));
             if matches!(query, Ok(Err(_))) && sibling.latch_shared(fault.clone()).1 {
                 sibling.announce(fault);
             }

@@ -8,7 +8,7 @@ use super::queue::Queues;
 use super::turnstile::Turnstile;
 use super::watchdog::Watchdog;
 use crate::{Device, Driver, Fault, Version};
-use relight_sys::types::{CUcontext, CUdevice};
+use relight_sys::types::{CU_MEM_LOCATION_TYPE_DEVICE, CUcontext, CUdevice, CUmemLocation};
 use relight_sys::{Api, PrivateCopy, lock};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -69,6 +69,11 @@ impl Generation {
 
     pub fn context(&self) -> CUcontext {
         self.raw.0
+    }
+
+    /// Its GPU, as a place for memory.
+    pub fn location(&self) -> CUmemLocation {
+        CUmemLocation { type_: CU_MEM_LOCATION_TYPE_DEVICE, id: self.raw_device }
     }
 
     pub fn fault(&self) -> Option<Arc<Fault>> {

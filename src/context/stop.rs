@@ -68,9 +68,8 @@ impl Generation {
         }
     }
 
-    /// Under MPS, a client that vanishes can take the server's other clients with it.
     pub fn may_kill(&self) -> bool {
-        self.copy.is_some() && (!self.device.mps || self.recipe.kill_under_mps)
+        self.copy.is_some() && self.device.allows_kills(self.recipe.kill_under_mps)
     }
 
     /// Cuts the private copy off. Returns whether its kernels are known to have ended.
@@ -91,7 +90,7 @@ impl Generation {
 
     #[track_caller]
     fn trap(&self) -> bool {
-        if self.device.mps && !self.recipe.kill_under_mps {
+        if !self.device.allows_kills(self.recipe.kill_under_mps) {
             return false;
         }
         self.trapping.store(true, SeqCst);

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 /// A call that begins just before its deadline gets this long to be an ordinary one.
 const ALLOWANCE: Duration = Duration::from_millis(10);
 
-/// Its thread starts with the first blocking call under a deadline, and ends at teardown.
+/// Its thread starts with the first wait or blocking call under a deadline, and ends at teardown.
 #[derive(Default)]
 pub(crate) struct Watchdog {
     pub generation: OnceLock<Weak<Generation>>,

@@ -4,10 +4,12 @@ mod advice;
 
 pub(crate) use advice::LIMITS;
 
-use crate::report::{Fault, Recovery};
+use crate::report::{Fault, Recovery, Step, Verdict};
 use relight_sys::{CallError, Code, CopyError, LoadError};
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::time::Duration;
 
 /// The result of a relight call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -170,6 +172,11 @@ impl Error {
         Error::Timeout { work, fault: None }
     }
 
+    /// For a first context that could not be made, where there is no fault and no teardown.
+    pub(crate) fn never_made(verdict: Verdict, steps: Vec<Step>, time: Duration) -> Error {
+        Error::Unrecovered(Box::new(Recovery { verdict, fault: None, steps, teardown: None, time }))
+    }
+
     /// For a call made outside any context, where there is nothing to probe.
     pub(crate) fn unjudged(error: CallError) -> Error {
         match error.code {
@@ -183,4 +190,11 @@ impl Error {
 pub(crate) fn panic_message(payload: &(dyn std::any::Any + Send)) -> String {
     let text = payload.downcast_ref::<String>().map(String::as_str);
     text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message").to_owned()
+}
+
+/// Runs the user's set-up, and turns its panic into an error.
+pub(crate) fn catch_set_up<T>(set_up: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(set_up)).unwrap_or_else(|panic| {
+        Error::invalid(format!("set-up panicked ({}); correct it", panic_message(&*panic)))
+    })
 }

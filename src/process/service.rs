@@ -3,7 +3,7 @@
 use super::channel::{Channel, Frame, Trouble};
 use super::child::leave;
 use super::message::{Greeting, Reply, Request};
-use crate::error::panic_message;
+use crate::error::{catch_set_up, panic_message};
 use crate::report::Journal;
 use crate::resource::durable::{Place, Store};
 use crate::{Context, Deadline, DurableBuffer, DurableHost, Error, Isolation, Result};
@@ -174,13 +174,7 @@ impl<'a, S> Service<'a, S> {
                 start.shared.insert(memory.name.clone(), store);
             }
             let set_up = set_up.ok_or(Error::Stale { fault: None })?;
-            let state =
-                catch_unwind(AssertUnwindSafe(|| set_up(&start))).unwrap_or_else(|panic| {
-                    Error::invalid(format!(
-                        "set-up panicked ({}); correct it",
-                        panic_message(&*panic)
-                    ))
-                })?;
+            let state = catch_set_up(|| set_up(&start))?;
             finish(&context).map(|()| state)
         });
         match state {
@@ -217,14 +211,7 @@ impl<'a, S> Service<'a, S> {
         };
         let context = Context::of(made.map_err(|error| {
             let verdict = driver.diagnose(&error, Isolation::Shared);
-            let (steps, time) = (journal.steps(), Default::default());
-            Error::Unrecovered(Box::new(crate::Recovery {
-                verdict,
-                fault: None,
-                steps,
-                teardown: None,
-                time,
-            }))
+            Error::never_made(verdict, journal.steps(), Default::default())
         })?);
         // SAFETY: the context lives as long as the process. This is outside the gate, which would
         // put the thread's former context back.

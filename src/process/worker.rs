@@ -8,7 +8,7 @@ use crate::report::Journal;
 use crate::resource::durable::Store;
 use crate::supervisor::{Attempt, Builder, Unit, exclusive};
 use crate::{Access, Action, Cause, Deadline, Device, Driver, Error, Fault, Inventory, OnTimeout};
-use crate::{Overdue, Recovery, Result, Teardown, Verdict, Version};
+use crate::{Overdue, Result, Teardown, Verdict, Version};
 use relight_sys::lock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -67,8 +67,7 @@ impl Builder for WorkersBuilder {
             Reply::NoContext { verdict, steps } => {
                 journal.extend(&steps);
                 let time = steps.iter().map(|step| step.time).sum();
-                let report = Recovery { verdict, fault: None, steps, teardown: None, time };
-                return Err(Error::Unrecovered(Box::new(report)));
+                return Err(Error::never_made(verdict, steps, time));
             }
             Reply::Failed { message, code } => {
                 return journal.step("set-up", || Err(Error::Worker { message, code }));
@@ -78,7 +77,7 @@ impl Builder for WorkersBuilder {
         let writable = self.shared.iter().filter(|shared| shared.2 == Access::ReadWrite);
         Ok(Arc::new(Worker {
             line: Mutex::new(Line { child, is_owed: false }),
-            may_kill: !device.mps || self.kill_under_mps,
+            may_kill: device.allows_kills(self.kill_under_mps),
             device,
             version: Version { major, minor },
             most_output_bytes: self.most_output_bytes,

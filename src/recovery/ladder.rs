@@ -189,13 +189,7 @@ impl ContextBuilder {
         let made = deadline.scope(|| keep_trying(recipe, &journal, may_pass));
         made.map(Context::of).map_err(|error| match deadline.check() {
             Err(Error::Cancelled) => Error::Cancelled,
-            _ => Error::Unrecovered(Box::new(Recovery {
-                verdict: verdict(&error),
-                fault: None,
-                steps: journal.steps(),
-                teardown: None,
-                time: start.elapsed(),
-            })),
+            _ => Error::never_made(verdict(&error), journal.steps(), start.elapsed()),
         })
     }
 }

@@ -28,10 +28,7 @@ impl Context {
         let generation = self.current()?;
         let properties = CUmemPoolProps {
             allocType: CU_MEM_ALLOCATION_TYPE_PINNED,
-            location: CUmemLocation {
-                type_: CU_MEM_LOCATION_TYPE_DEVICE,
-                id: generation.raw_device,
-            },
+            location: generation.location(),
             ..Default::default()
         };
         let (handle, raw) = generation.create_blocking(|api| {

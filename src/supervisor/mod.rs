@@ -17,7 +17,7 @@ pub use job::{Failure, Job, Outcome};
 pub use policy::Policy;
 
 use crate::context::Generation;
-use crate::error::panic_message;
+use crate::error::{catch_set_up, panic_message};
 use crate::recovery::{Climb, Situation};
 use crate::report::Journal;
 use crate::{ComputeMode, Context, ContextBuilder, Deadline, Device, Error, Fault, Inventory};
@@ -208,14 +208,7 @@ impl<S: Send + Sync + 'static, F: Fn(&Context) -> Result<S> + Send + Sync> Build
             });
         let generation = context.current()?;
         let state = journal.step("set-up", || {
-            let state = catch_unwind(AssertUnwindSafe(|| (self.set_up)(&context))).unwrap_or_else(
-                |panic| {
-                    Error::invalid(format!(
-                        "set-up panicked ({}); correct it",
-                        panic_message(&*panic)
-                    ))
-                },
-            )?;
+            let state = catch_set_up(|| (self.set_up)(&context))?;
             context.synchronize().map(|()| state)
         })?;
         Ok(Arc::new(Ready { context, generation, state }))

@@ -53,10 +53,7 @@ impl<T: Pod> DurableBuffer<T> {
         let properties = CUmemAllocationProp {
             type_: CU_MEM_ALLOCATION_TYPE_PINNED,
             requestedHandleTypes: CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-            location: CUmemLocation {
-                type_: CU_MEM_LOCATION_TYPE_DEVICE,
-                id: generation.raw_device,
-            },
+            location: generation.location(),
             ..Default::default()
         };
         let mut page = 0;
@@ -169,10 +166,7 @@ impl<T: Pod> DurableBuffer<T> {
             return Error::invalid("the buffer was shared read-only; share it for writing");
         }
         let rights = CUmemAccessDesc {
-            location: CUmemLocation {
-                type_: CU_MEM_LOCATION_TYPE_DEVICE,
-                id: generation.raw_device,
-            },
+            location: generation.location(),
             flags: if is_writable {
                 CU_MEM_ACCESS_FLAGS_PROT_READWRITE
             } else {

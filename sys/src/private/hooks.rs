@@ -185,15 +185,11 @@ unsafe fn system_call(copy: &Holdings, number: c_long, a: [c_long; 6]) -> c_long
             | SYS_accept4 | SYS_epoll_create1 | SYS_pidfd_open | SYS_pidfd_getfd
             | SYS_userfaultfd | SYS_perf_event_open => opening(copy, || real() as c_int).into(),
             SYS_pipe2 => pair(copy, a[0] as _, real() as c_int).into(),
-            SYS_close | SYS_munmap if !copy.may_release() => 0,
-            SYS_close => {
-                copy.descriptors.forget(a[0] as c_int);
-                real()
-            }
+            SYS_close => bodies::close(copy.slot, a[0] as _).into(),
             SYS_mmap => {
                 copy.mappings.map(a[0] as _, a[1] as _, a[2] as _, a[3] as _, a[4] as _, a[5]) as _
             }
-            SYS_munmap => copy.mappings.unmap(a[0] as _, a[1] as _).into(),
+            SYS_munmap => bodies::munmap(copy.slot, a[0] as _, a[1] as _).into(),
             SYS_mremap => {
                 copy.mappings.remap(a[0] as _, a[1] as _, a[2] as _, a[3] as _, a[4] as _) as _
             }
