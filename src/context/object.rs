@@ -44,6 +44,8 @@ pub(crate) enum Object {
     PoolMemory {
         address: u64,
         bytes: usize,
+        /// The driver can crash if one thread destroys a pool while another frees its memory.
+        _pool: Arc<dyn Send + Sync>,
     },
     #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
     Mapping(Box<Mapping>),

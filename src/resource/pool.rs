@@ -9,12 +9,14 @@ use bytemuck::Pod;
 use relight_sys::types::*;
 use std::panic::Location;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 /// Device memory that is allocated and freed in the order of a stream, without waiting.
 ///
-/// The driver does not free a pool with its context, so teardown does, or reports the bytes.
+/// A pool lives on until the last of its buffers is freed. The driver does not free it with its
+/// context, so teardown does, or reports the bytes.
 pub struct Pool {
-    handle: Handle,
+    handle: Arc<Handle>,
     raw: Raw<CUmemPoolHandle_st>,
 }
 
@@ -48,7 +50,7 @@ impl Context {
                 (&raw mut keep_bytes).cast(),
             )
         })?;
-        Ok(Pool { handle, raw })
+        Ok(Pool { handle: Arc::new(handle), raw })
     }
 }
 
@@ -95,7 +97,9 @@ impl Stream {
                 let (result, position) = timeline.count(queue, Name::NONE, site, || unsafe {
                     api.cuMemAllocFromPoolAsync(&mut address, bytes, pool.raw.0, queue.raw.0)
                 });
-                result.map(|()| (Object::PoolMemory { address, bytes }, (address, position)))
+                result?;
+                let memory = Object::PoolMemory { address, bytes, _pool: pool.handle.clone() };
+                Ok((memory, (address, position)))
             });
             match made {
                 Err(error) if generation.could_reclaim_for(&error) => generation.reclaim()?,
@@ -127,10 +131,12 @@ impl Stream {
         if buffer.is_empty() || uses.iter().any(|span| !self.queue.runs(span)) {
             return Ok(());
         }
+        // This keeps the pool until the timeline has counted the free, which the pool then waits for.
+        let mut _freed = None;
         self.timeline().submit(&self.queue, Name::NONE, &[], |api, stream| {
             // SAFETY: the buffer is alive inside the gate, and leaves the ledger with this call.
             unsafe { api.cuMemFreeAsync(buffer.address, stream) }?;
-            buffer.handle.disown();
+            _freed = buffer.handle.disown();
             Ok(())
         })
     }

@@ -46,7 +46,8 @@ pub(crate) struct Queue {
     pub capture: OnceCell<Arc<Capture<Queue>>>,
     pub(super) progress: Arc<Progress>,
     pub(super) recent: Recent,
-    /// The position of the latest pacing marker, and each one that is kept with its own.
+    /// The position from which the next pacing marker is counted, and each marker that is kept with
+    /// its own.
     pub(super) paced: AtomicU64,
     pub(super) markers: Mutex<VecDeque<(Marker, u64)>>,
     pub(super) flag: OnceCell<Flag>,

@@ -225,6 +225,9 @@ impl Timeline {
         let mut markers = Deadline::current()
             .lock(&queue.markers)
             .map_err(|error| self.stop_overdue(error, std::slice::from_ref(queue), site))?;
+        // A stream that is often waited for needs no marker. Making one can take long, since the
+        // driver lets other threads' copies go first.
+        queue.paced.fetch_max(queue.progress.finished(), SeqCst);
         if !is_due() {
             return Ok(());
         }

@@ -67,6 +67,8 @@ const TESTS: &[Test] = tests![
     compiled::triton_output_loads_faults_and_recovers,
     threads::eight_threads_work_through_fifty_faults_and_kills,
     threads::good_jobs_go_on_beside_hung_ones,
+    threads::threads_that_read_without_pause_hold_up_no_launch,
+    threads::two_threads_can_drop_a_pool_and_its_buffer_at_once,
     threads::mixed_work_through_faults_and_kills_keeps_no_heap,
     lasting::buffers_of_any_size_have_their_address_in_every_copy,
     lasting::read_only_memory_keeps_its_checksum_and_address,

@@ -1,9 +1,10 @@
-//! Teardown racing with other threads' calls.
+//! Many threads in one context, and teardown racing with their calls.
 
 use crate::common::*;
 use crate::footprint::{Footprint, open_devices};
-use crate::{driver, figure};
-use relight::{Context, Error, Isolation, Policy, Result, Supervisor};
+use crate::{driver, figure, open};
+use relight::{Context, DeviceBuffer, Error, Isolation, Policy, Result, Supervisor};
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
@@ -99,6 +100,42 @@ pub fn good_jobs_go_on_beside_hung_ones() {
     });
     figure(format!("the slowest good job took {} ms", longest.into_inner()));
     assert_eq!(supervisor.control().counters().leaked, [""; 0]);
+}
+
+pub fn threads_that_read_without_pause_hold_up_no_launch() {
+    const THREADS: u64 = 8;
+    let context = Context::new(&driver(), Isolation::Private).unwrap();
+    let (past_a_thousand, start) = (AtomicU64::new(0), Instant::now());
+    let client = |kit: Kit, buffer: DeviceBuffer<u64>| {
+        for job in 1.. {
+            kit.put_at(buffer.address(), job).unwrap();
+            assert_eq!(kit.stream.to_vec(&buffer).unwrap()[0], job);
+            if past_a_thousand.fetch_add(u64::from(job == 1000), SeqCst) == THREADS {
+                break;
+            }
+            assert!(start.elapsed() < Duration::from_secs(60), "another thread is starving");
+        }
+    };
+    let make = |_| (Kit::new(&context).unwrap(), context.alloc(128).unwrap());
+    let all: Vec<_> = (0..THREADS).map(make).collect();
+    std::thread::scope(|scope| {
+        all.into_iter().for_each(|(kit, buffer)| _ = scope.spawn(move || client(kit, buffer)));
+    });
+}
+
+pub fn two_threads_can_drop_a_pool_and_its_buffer_at_once() {
+    let (context, kit) = open(Isolation::Private);
+    let (before, barrier) = (context.inventory(), Barrier::new(2));
+    for _ in 0..3000 {
+        let pool = context.create_pool(0).unwrap();
+        let buffer = kit.stream.alloc_from::<u8>(&pool, 1).unwrap();
+        kit.stream.synchronize().unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| drop((barrier.wait(), pool)));
+            scope.spawn(|| drop((barrier.wait(), buffer)));
+        });
+    }
+    assert_eq!(context.inventory(), before);
 }
 
 pub fn mixed_work_through_faults_and_kills_keeps_no_heap() {

@@ -267,6 +267,39 @@ fn pool_memory_is_freed_in_stream_order() {
 }
 
 #[test]
+fn a_pool_outlives_its_buffers() {
+    for is_freed_in_order in [false, true] {
+        let lab = Lab::new();
+        let (context, kit) = lab.open(Private);
+        let (before, pool) = (context.inventory(), context.create_pool(0).unwrap());
+        let buffer = kit.stream.alloc_from::<u64>(&pool, 2).unwrap();
+        drop(pool);
+        context.synchronize().unwrap();
+        kit.stream.fill(&buffer, 8).unwrap();
+        if is_freed_in_order {
+            kit.stream.free(buffer).unwrap()
+        } else {
+            drop(buffer)
+        }
+        assert_eq!(lab.sim.calls_to("cuMemPoolDestroy"), 0);
+        context.synchronize().unwrap();
+        assert_eq!((lab.sim.calls_to("cuMemPoolDestroy"), context.inventory()), (1, before));
+    }
+}
+
+#[test]
+fn a_stream_that_is_often_waited_for_makes_no_event() {
+    let lab = Lab::new();
+    let (_context, kit) = lab.open(Private);
+    let before = lab.sim.calls_to("cuEventCreate");
+    for value in 0..1000 {
+        (0..6).for_each(|_| kit.launch_nothing().unwrap());
+        assert_eq!(kit.echo(value).unwrap(), value);
+    }
+    assert_eq!(lab.sim.calls_to("cuEventCreate"), before);
+}
+
+#[test]
 fn pool_memory_returns_to_its_baseline_or_its_bytes_are_reported() {
     for (isolation, faults, left) in
         [(Shared, false, 0), (Private, true, 0), (Shared, true, 1 << 20)]
