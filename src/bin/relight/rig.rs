@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 const SERVICE: &str = "rig";
-const VALUES: u32 = 256;
+pub const VALUES: u32 = 256;
 
 /// The hung kernel ends by itself after this long.
 pub const LONGEST_HANG: Duration = Duration::from_secs(4);
@@ -80,21 +80,22 @@ impl Rig {
     }
 
     pub fn run(&self, task: Task) -> Result<Vec<u32>> {
-        let Rig { stream, input, output, .. } = self;
+        let stream = &self.stream;
         match task {
             // SAFETY: the kernel does nothing.
             Task::Nothing => unsafe { stream.launch(&self.nothing).run() }?,
-            Task::Good(factor) => {
-                let mut launch = stream.launch(&self.scale);
-                // SAFETY: both buffers hold this many values.
-                unsafe {
-                    launch.block(VALUES).arg(output).arg(input).arg(factor).arg(VALUES).run()
-                }?;
-                return stream.to_vec(output);
-            }
+            Task::Good(factor) => return stream.to_vec(self.scale(factor)?),
             Task::Bad(kind) => self.provoke(kind, LONGEST_HANG)?,
         }
         stream.synchronize().map(|()| Vec::new())
+    }
+
+    /// Launches the good kernel, and returns the buffer that it writes.
+    pub fn scale(&self, factor: u32) -> Result<&DeviceBuffer<u32>> {
+        let (Rig { input, output, .. }, mut launch) = (self, self.stream.launch(&self.scale));
+        // SAFETY: both buffers hold this many values.
+        unsafe { launch.block(VALUES).arg(output).arg(input).arg(factor).arg(VALUES).run() }?;
+        Ok(output)
     }
 
     /// Launches the bad kernel, and does not wait.

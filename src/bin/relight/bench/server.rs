@@ -4,8 +4,9 @@ use super::Bench;
 use super::row::{Row, Samples, timed};
 use crate::output::Fallible;
 use crate::rig::{self, Kind, Rig, Task};
-use relight::{Context, Deadline, Failure, Job, Policy, Supervisor};
+use relight::{Context, Deadline, Failure, HostBuffer, Isolation, Job, Policy, Supervisor};
 use std::ops::Range;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
@@ -25,12 +26,32 @@ pub fn faults(rounds: usize) -> usize {
     4 * rounds + 2 * IN_STORM
 }
 
-/// Each client has a rig of its own, and the last is for bad requests.
-struct Server(Supervisor<Vec<Rig>>);
+/// What one client's requests use. Results come through pinned memory, since threads that read into
+/// plain memory queue in the driver, where one can wait for milliseconds with no fault at all.
+struct Lane {
+    rig: Rig,
+    results: Mutex<HostBuffer<u32>>,
+}
+
+impl Lane {
+    fn new(context: &Context) -> relight::Result<Lane> {
+        let results = Mutex::new(context.alloc_host(rig::VALUES as usize)?);
+        Ok(Lane { rig: Rig::new(context)?, results })
+    }
+
+    fn scale(&self, factor: u32) -> relight::Result<Vec<u32>> {
+        let mut results = relight_sys::lock(&self.results);
+        self.rig.stream.copy_to_host(&mut results, self.rig.scale(factor)?)?;
+        Ok(results.as_slice()?.to_vec())
+    }
+}
+
+/// Each client has a lane of its own, and the last is for bad requests.
+struct Server(Supervisor<Vec<Lane>>);
 
 impl Server {
     fn start(bench: &Bench, clients: usize, policy: Policy) -> Fallible<Server> {
-        let set_up = move |context: &Context| (0..=clients).map(|_| Rig::new(context)).collect();
+        let set_up = move |context: &Context| (0..=clients).map(|_| Lane::new(context)).collect();
         let server =
             Server(Supervisor::new(Context::builder(&bench.driver), policy.no_breaker(), set_up)?);
         server.settle().map(|()| server)
@@ -40,16 +61,18 @@ impl Server {
         Ok(self.0.control().settle(&Deadline::after(Duration::from_secs(60))).map(drop)?)
     }
 
-    /// Returns the time from the first launch to the report of its fault or its kill.
-    fn bad_request(&self, kind: Kind) -> Fallible<Range<Instant>> {
-        let mut first = None;
-        let outcome = self.0.run(|context, rigs| {
-            first.get_or_insert_with(|| (Instant::now(), context.clone()));
-            rigs[rigs.len() - 1].run(Task::Bad(kind))
+    /// Returns the times of its attempts.
+    fn bad_request(&self, kind: Kind) -> Fallible<Vec<Range<Instant>>> {
+        let mut begun = Vec::new();
+        let outcome = self.0.run(|context, lanes| {
+            begun.push((Instant::now(), context.clone()));
+            lanes[lanes.len() - 1].rig.run(Task::Bad(kind))
         });
         outcome.err().filter(Failure::is_blamed).ok_or("the bad request was not blamed")?;
-        let (launched, context) = first.ok_or("the bad request did not run")?;
-        Ok(launched..context.fault().ok_or("the bad request lost no context")?.noticed())
+        let times = |(launched, context): (Instant, Context)| {
+            Ok(launched..context.fault().ok_or("the bad request lost no context")?.noticed())
+        };
+        begun.into_iter().map(times).collect()
     }
 
     /// Sends good requests until it `is_over`, and returns when the slow ones were under way.
@@ -57,7 +80,7 @@ impl Server {
         let (mut slow, expected) = (Vec::new(), rig::expected(number as u32));
         while !is_over.load(SeqCst) {
             let start = Instant::now();
-            if self.0.run(|_, rigs| rigs[number].run(Task::Good(number as u32)))? != expected {
+            if self.0.run(|_, lanes| lanes[number].scale(number as u32))? != expected {
                 return Err("a good request got a wrong result".into());
             }
             slow.extend((start.elapsed() > SLOW).then(|| start..Instant::now()));
@@ -66,12 +89,7 @@ impl Server {
     }
 
     /// Sends one bad request among busy clients, who go on until the background has settled.
-    /// Returns `cost` for the good request that it is highest for, given its time and the bad one's.
-    fn worst(
-        &self,
-        kind: Kind,
-        cost: fn(&Range<Instant>, &Range<Instant>) -> f64,
-    ) -> Fallible<f64> {
+    fn upset(&self, kind: Kind) -> Fallible<Upset> {
         let is_over = &AtomicBool::new(false);
         std::thread::scope(|scope| {
             let start = |number| scope.spawn(move || self.client(number, is_over));
@@ -79,23 +97,48 @@ impl Server {
             std::thread::sleep(Duration::from_millis(50));
             let bad = self.bad_request(kind).and_then(|bad| self.settle().map(|()| bad));
             is_over.store(true, SeqCst);
-            let (bad, mut worst) = (bad?, 0.0);
+            let mut upset = Upset { good: Vec::new(), bad: bad? };
             for client in clients {
-                let slow = client.join().map_err(|_| "a client panicked")??;
-                worst = slow.iter().map(|good| cost(good, &bad)).fold(worst, f64::max);
+                upset.good.extend(client.join().map_err(|_| "a client panicked")??);
             }
-            Ok(worst)
+            Ok(upset)
         })
     }
 }
 
-fn milliseconds_beyond_report(good: &Range<Instant>, bad: &Range<Instant>) -> f64 {
-    let within = good.end.min(bad.end).saturating_duration_since(good.start.max(bad.start));
-    (good.end - good.start - within).as_secs_f64() * 1e3
+/// What one bad request did to the traffic.
+struct Upset {
+    /// When each slow good request was under way.
+    good: Vec<Range<Instant>>,
+    /// Each attempt at the bad one, from its launch to the report of its fault or its kill.
+    bad: Vec<Range<Instant>>,
 }
 
-fn deadlines(good: &Range<Instant>, _: &Range<Instant>) -> f64 {
-    (good.end - good.start).as_secs_f64() / DEADLINE.as_secs_f64()
+impl Upset {
+    /// The longest wait of a good request in milliseconds, less what is `excused` of it.
+    fn worst_wait(&self, excused: impl Fn(&Range<Instant>) -> Duration) -> f64 {
+        let waits = self.good.iter().map(|good| good.end - good.start - excused(good));
+        waits.max().unwrap_or_default().as_secs_f64() * 1e3
+    }
+
+    fn in_all(&self) -> f64 {
+        self.worst_wait(|_| Duration::ZERO)
+    }
+
+    /// A fault halts every context on the GPU until it is reported, even the fault of a rerun apart.
+    /// A request is excused only one such halt, so that sitting through two shows.
+    fn beyond_report(&self) -> f64 {
+        self.worst_wait(|good| {
+            let overlap = |bad: &Range<Instant>| {
+                good.end.min(bad.end).saturating_duration_since(good.start.max(bad.start))
+            };
+            self.bad.iter().map(overlap).max().unwrap_or_default()
+        })
+    }
+
+    fn in_deadlines(&self) -> f64 {
+        self.in_all() / 1e3 / DEADLINE.as_secs_f64()
+    }
 }
 
 /// Faults a second. The time ends when all standbys are back, so the first ones are no head start.
@@ -106,9 +149,29 @@ fn storm(bench: &Bench, standbys: usize) -> Fallible<Vec<f64>> {
     Ok(vec![faults as f64 / timed(|| all().and_then(|()| server.settle()))?])
 }
 
+/// Contexts a second that this many threads can make and close, with no fault. A storm needs one
+/// for each fault.
+fn rebuilds(bench: &Bench, threads: usize) -> Fallible<Vec<f64>> {
+    let (count, open) =
+        (bench.size(IN_STORM, threads), || Context::new(&bench.driver, Isolation::Private));
+    // As in a storm, another context holds the GPU open.
+    let _active = open()?;
+    let share = || (0..count / threads).try_for_each(|_| open()?.close().map(drop));
+    let seconds = timed(|| {
+        std::thread::scope(|scope| -> Fallible<()> {
+            let builders: Vec<_> = (0..threads).map(|_| scope.spawn(share)).collect();
+            builders
+                .into_iter()
+                .try_for_each(|it| Ok(it.join().map_err(|_| "a builder panicked")??))
+        })
+    })?;
+    Ok(vec![count as f64 / seconds])
+}
+
 fn awaited(bench: &Bench) -> Fallible<Samples> {
     let (Server(supervisor), batch) = (Server::start(bench, 0, Policy::new())?, bench.size(500, 5));
-    let work = |_: &Context, rigs: &Vec<Rig>| rigs[0].run(Task::Nothing).map_err(Failure::Failed);
+    let work =
+        |_: &Context, lanes: &Vec<Lane>| lanes[0].rig.run(Task::Nothing).map_err(Failure::Failed);
     let microseconds = |job: &dyn Fn() -> Result<Vec<u32>, Failure>| {
         Ok(timed(|| (0..batch).try_for_each(|_| job().map(drop)))? * 1e6 / batch as f64)
     };
@@ -120,22 +183,27 @@ fn awaited(bench: &Bench) -> Fallible<Samples> {
 }
 
 pub fn rows(bench: &Bench) -> Fallible<Vec<Row>> {
-    let in_traffic = |kind, cost| -> Fallible<Samples> {
-        let measure = |standbys| -> Fallible<Vec<f64>> {
-            let policy = Policy::new().standbys(standbys);
-            let policy = if kind == Kind::Hang { policy.deadline(DEADLINE) } else { policy };
-            let server = Server::start(bench, CLIENTS, policy)?;
-            (0..bench.rounds).map(|_| server.worst(kind, cost)).collect()
-        };
-        Ok(Samples { ours: measure(1)?, baseline: measure(0)? })
+    let upsets = |kind, standbys| -> Fallible<Vec<Upset>> {
+        let policy = Policy::new().standbys(standbys);
+        let policy = if kind == Kind::Hang { policy.deadline(DEADLINE) } else { policy };
+        let server = Server::start(bench, CLIENTS, policy)?;
+        (0..bench.rounds).map(|_| server.upset(kind)).collect()
     };
+    let faults = [upsets(Kind::IllegalAddress, 1)?, upsets(Kind::IllegalAddress, 0)?];
+    let hangs = [upsets(Kind::Hang, 1)?, upsets(Kind::Hang, 0)?];
+    let row = |name, unit, both: &[Vec<Upset>; 2], cost: fn(&Upset) -> f64| {
+        let [ours, baseline] = both.each_ref().map(|upsets| upsets.iter().map(cost).collect());
+        Samples { ours, baseline }.row(name, unit, "no standby")
+    };
+    let rebuilds =
+        Samples { ours: rebuilds(bench, STANDBYS_IN_STORM)?, baseline: rebuilds(bench, 1)? };
     let storms = Samples { ours: storm(bench, STANDBYS_IN_STORM)?, baseline: storm(bench, 1)? };
     Ok(vec![
-        in_traffic(Kind::IllegalAddress, milliseconds_beyond_report)?
-            .row("server-fault", "ms", "no standby")
-            .under(5.0),
-        in_traffic(Kind::Hang, deadlines)?.row("server-hang", "deadlines", "no standby").under(1.5),
+        row("server-fault", "ms", &faults, Upset::beyond_report).under(5.0),
+        row("server-fault-in-all", "ms", &faults, Upset::in_all),
+        row("server-hang", "deadlines", &hangs, Upset::in_deadlines).under(1.5),
         storms.row("fault-storm", "faults/s", "one standby").at_least(10.0),
+        rebuilds.row("rebuilds", "contexts/s", "one at a time"),
         awaited(bench)?.row("awaited-job", "us", "a blocking job").excess_under(20.0),
     ])
 }
