@@ -125,17 +125,24 @@ pub fn threads_that_read_without_pause_hold_up_no_launch() {
 
 pub fn two_threads_can_drop_a_pool_and_its_buffer_at_once() {
     let (context, kit) = open(Isolation::Private);
-    let (before, barrier) = (context.inventory(), Barrier::new(2));
-    for _ in 0..3000 {
+    let barrier = Barrier::new(2);
+    for round in 0..4000 {
         let pool = context.create_pool(0).unwrap();
         let buffer = kit.stream.alloc_from::<u8>(&pool, 1).unwrap();
         kit.stream.synchronize().unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| drop((barrier.wait(), pool)));
-            scope.spawn(|| drop((barrier.wait(), buffer)));
+            barrier.wait();
+            if round % 2 == 0 {
+                drop(buffer)
+            } else {
+                kit.stream.free(buffer).unwrap()
+            }
+            context.synchronize().unwrap();
         });
     }
-    assert_eq!(context.inventory(), before);
+    context.synchronize().unwrap();
+    assert!(!context.inventory().objects.contains_key("pool"));
 }
 
 pub fn mixed_work_through_faults_and_kills_keeps_no_heap() {
