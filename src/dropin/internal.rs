@@ -17,6 +17,9 @@ pub const JSON: c_int = 1;
 /// PTX with the kernel `relight_digest`.
 pub const DIGEST: &str = include_str!("../../ptx/digest.ptx");
 
+/// PTX with the kernel `relight_variables`.
+pub const VARIABLES: &str = include_str!("../../ptx/variables.ptx");
+
 // How `relight run` passes its options on.
 pub const DEADLINE_VARIABLE: &str = "RELIGHT_DEADLINE_MS";
 pub const PLAIN_MEMORY_VARIABLE: &str = "RELIGHT_PLAIN_MEMORY";

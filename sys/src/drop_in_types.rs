@@ -51,6 +51,38 @@ pub struct CUDA_MEMCPY3D {
     pub extent: [usize; 3],
 }
 
+/// The source or the destination of one copy of a batch.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CUmemcpy3DOperand {
+    pub type_: c_uint,
+    /// This and the next two hold for a pointer, and not for an array.
+    pub ptr: usize,
+    pub rowLength: usize,
+    pub layerHeight: usize,
+    pub locHint: [c_uint; 2],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CUDA_MEMCPY3D_BATCH_OP {
+    pub src: CUmemcpy3DOperand,
+    pub dst: CUmemcpy3DOperand,
+    pub extent: [usize; 3],
+    pub srcAccessOrder: c_uint,
+    pub flags: c_uint,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CUDA_MEM_ALLOC_NODE_PARAMS {
+    pub poolProps: [usize; 11],
+    pub accessDescs: usize,
+    pub accessDescCount: usize,
+    pub bytesize: usize,
+    pub dptr: usize,
+}
+
 crate::types::constants! {
     CU_GRAPH_NODE_TYPE_KERNEL = 0,
     CU_GRAPH_NODE_TYPE_MEMCPY = 1,
@@ -60,6 +92,8 @@ crate::types::constants! {
     CU_GRAPH_NODE_TYPE_EMPTY = 5,
     CU_GRAPH_NODE_TYPE_WAIT_EVENT = 6,
     CU_GRAPH_NODE_TYPE_EVENT_RECORD = 7,
+    CU_GRAPH_NODE_TYPE_MEM_ALLOC = 10,
+    CU_GRAPH_NODE_TYPE_MEM_FREE = 11,
     CU_GRAPH_USER_OBJECT_MOVE = 1,
     CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD = 2,
     CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH = 4,
@@ -75,6 +109,8 @@ crate::types::constants! {
     CU_JIT_REFERENCED_VARIABLE_NAMES = 27,
     CU_MODULE_LAZY_LOADING = 2,
     CU_MEMORYTYPE_ARRAY = 3,
+    CU_MEMORYTYPE_UNIFIED = 4,
+    CU_MEMCPY_OPERAND_TYPE_POINTER = 1,
     CU_MEMHOSTALLOC_PORTABLE = 1,
     CU_MEM_CREATE_USAGE_TILE_POOL = 1,
     CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT = 14,
@@ -82,12 +118,18 @@ crate::types::constants! {
     CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED = 110,
     CU_POINTER_ATTRIBUTE_CONTEXT = 1,
     CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
+    CU_POINTER_ATTRIBUTE_DEVICE_POINTER = 3,
+    CU_POINTER_ATTRIBUTE_HOST_POINTER = 4,
     CU_POINTER_ATTRIBUTE_SYNC_MEMOPS = 6,
+    CU_POINTER_ATTRIBUTE_IS_MANAGED = 8,
     CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+    CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE = 10,
     CU_POINTER_ATTRIBUTE_RANGE_START_ADDR = 11,
     CU_POINTER_ATTRIBUTE_RANGE_SIZE = 12,
     CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES = 14,
     CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE = 17,
+    CU_POINTER_ATTRIBUTE_MAPPING_SIZE = 18,
+    CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR = 19,
     CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT = 5,
     CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH = 6,
     CU_MEMPOOL_ATTR_USED_MEM_CURRENT = 7,

@@ -12,11 +12,16 @@ type Block = Box<[u8; 1001]>;
 
 const BATCH: usize = 4;
 
+/// Each of these words is a pooled handle.
+type Slab = Box<[u64; 131]>;
+
 #[derive(Default)]
 pub(crate) struct Handles {
     made: Id,
     blocks: BTreeMap<Id, Block>,
     batch: Vec<Block>,
+    slabs: Vec<Slab>,
+    free_in_slabs: Vec<Id>,
 }
 
 impl Handles {
@@ -37,6 +42,16 @@ impl Handles {
         self.batch.pop().map_or(0, |block| self.keep(block))
     }
 
+    /// An address within a larger block, as the real driver's graph nodes have.
+    pub fn next_of_pool(&mut self) -> Id {
+        if self.free_in_slabs.is_empty() {
+            let slab: Slab = Box::new([0; _]);
+            self.free_in_slabs.extend(slab.iter().rev().map(|word| &raw const *word as Id));
+            self.slabs.push(slab);
+        }
+        self.free_in_slabs.pop().unwrap_or_default()
+    }
+
     fn keep(&mut self, block: Block) -> Id {
         let id = block.as_ptr() as Id;
         self.blocks.insert(id, block);
@@ -45,6 +60,9 @@ impl Handles {
 
     pub fn free(&mut self, id: Id) {
         self.blocks.remove(&id);
+        if self.slabs.iter().any(|slab| slab.as_ptr_range().contains(&(id as *const u64))) {
+            self.free_in_slabs.push(id);
+        }
     }
 
     pub fn retain(&mut self, is_in_use: impl Fn(&Id) -> bool) {

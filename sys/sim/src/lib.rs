@@ -6,6 +6,7 @@
 //! [violation](Sim::violations); and any call can be made to fail. Kernels are
 //! [host functions](Sim::twin), which make progress while the program waits for them.
 
+mod address_space;
 mod calls;
 mod entry;
 mod handles;

@@ -12,6 +12,7 @@ macro_rules! with_more_functions {
             cuMemcpyHtoD_v2(to: u64, from: *const c_void, bytes: usize);
             cuMemcpyDtoH_v2(to: *mut c_void, from: u64, bytes: usize);
             cuMemGetAccess(flags: *mut u64, location: *const CUmemLocation, address: u64);
+            cuPointerGetAttributes(count: c_uint, attributes: *const c_uint, values: *const *mut c_void, address: u64);
 
             cuStreamCreate(stream: *mut CUstream, flags: c_uint);
             cuStreamAddCallback(stream: CUstream, function: usize, data: usize, flags: c_uint);
@@ -24,6 +25,7 @@ macro_rules! with_more_functions {
             cuLibraryUnload(library: u64);
             cuLibraryGetKernel(kernel: *mut u64, library: u64, name: *const c_char);
             cuLibraryGetGlobal(address: *mut u64, bytes: *mut usize, library: u64, name: *const c_char);
+            cuLibraryGetModule(module: *mut CUmodule, library: u64);
             cuKernelGetFunction(function: *mut CUfunction, kernel: u64);
             cuKernelSetAttribute(attribute: c_uint, value: c_int, kernel: u64, device: CUdevice);
 
@@ -34,6 +36,8 @@ macro_rules! with_more_functions {
             cuGraphKernelNodeGetParams_v2(node: u64, launch: *mut CUDA_KERNEL_NODE_PARAMS_v2);
             cuGraphMemcpyNodeGetParams(node: u64, copy: *mut CUDA_MEMCPY3D);
             cuGraphMemsetNodeGetParams(node: u64, fill: *mut CUDA_MEMSET_NODE_PARAMS);
+            cuGraphDestroyNode(node: u64);
+            cuGraphAddEmptyNode(node: *mut u64, graph: u64, after: *const u64, count: usize);
             cuGraphAddKernelNode_v2(node: *mut u64, graph: u64, after: *const u64, count: usize, launch: *const CUDA_KERNEL_NODE_PARAMS_v2);
             cuGraphAddMemcpyNode(node: *mut u64, graph: u64, after: *const u64, count: usize, copy: *const CUDA_MEMCPY3D, context: u64);
             cuGraphAddMemsetNode(node: *mut u64, graph: u64, after: *const u64, count: usize, fill: *const CUDA_MEMSET_NODE_PARAMS, context: u64);

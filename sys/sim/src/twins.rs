@@ -11,6 +11,7 @@ const LONGEST: Duration = Duration::from_secs(4);
 pub(crate) fn install(sim: &Sim) {
     canary(sim);
     digest(sim);
+    variables(sim);
     faults(sim);
     work(sim);
     cooperate(sim);
@@ -54,6 +55,36 @@ fn digest(sim: &Sim) {
         let total =
             (1..).zip(words).map(term).fold(kernel.load(kernel.arg(0)?)?, u64::wrapping_add);
         kernel.store(kernel.arg(0)?, total).map(|()| Done)
+    });
+}
+
+fn variables(sim: &Sim) {
+    sim.twin("relight_variables", &[8; 5], |kernel| {
+        let [start, copy, marks, count, mode] = [0, 1, 2, 3, 4].map(|at| kernel.arg::<u64>(at));
+        let (start, copy, marks, count, mode) = (start?, copy?, marks?, count?, mode?);
+        // All of a block is mapped, though only its variables are simulated.
+        kernel.memory.borrowed.block_of(start).ok_or(Code::ILLEGAL_ADDRESS)?;
+        let regions = kernel.memory.regions.range(start..start + count * 8);
+        for (at, bytes) in regions.map(|(&at, it)| (at, it.bytes)).collect::<Vec<_>>() {
+            let (copy, marks) = (copy + (at - start), marks + (at - start) / 8);
+            let (mut values, mut saved) = (kernel.read::<u8>(at, bytes)?, kernel.read(copy, bytes)?);
+            let mut changed = kernel.read::<u8>(marks, bytes.div_ceil(8))?;
+            for ((value, saved), mark) in values.chunks_mut(8).zip(saved.chunks_mut(8)).zip(&mut changed) {
+                match mode {
+                    0 => *mark |= u8::from(value != saved),
+                    2 if *mark != 0 => value.copy_from_slice(saved),
+                    _ => *mark = 0,
+                }
+                saved.copy_from_slice(value);
+            }
+            kernel.write(at, &values).and(kernel.write(copy, &saved))?;
+            kernel.write(marks, &changed)?;
+        }
+        Ok(Done)
+    });
+    sim.twin("heap_allocate", &[8], |kernel| {
+        kernel.memory.has_heap = true;
+        Ok(Done)
     });
 }
 

@@ -1,9 +1,10 @@
 //! All the simulator's state. One lock covers it.
 
+use crate::address_space::AddressSpace;
 use crate::handles::Handles;
 use crate::kernel::{Launch, Twin};
 use crate::{Injection, Profile};
-use memmap2::{MmapMut, MmapRaw};
+use memmap2::MmapRaw;
 use relight_sys::Code;
 use relight_sys::drop_in_types::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
 use relight_sys::types::*;
@@ -203,8 +204,9 @@ pub(crate) struct Memory {
     pub regions: BTreeMap<Id, Region>,
     pub freed: BTreeMap<usize, Vec<Id>>,
     pub spent: Id,
-    /// The pages of the process whose addresses variables have.
-    pub borrowed: BTreeMap<Id, MmapMut>,
+    pub borrowed: AddressSpace,
+    /// Whether a kernel has called `malloc`.
+    pub has_heap: bool,
     pub regions_made: u64,
 }
 

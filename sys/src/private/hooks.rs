@@ -38,7 +38,6 @@ const UNTRACKABLE: &[&str] = &[
     "sbrk",
     "sem_open",
     "setbuf",
-    "setvbuf",
     "signalfd",
     "sigset",
     "thrd_create",
@@ -328,6 +327,8 @@ hooks! { copy;
         stream
     };
     fclose(stream: *mut FILE) -> c_int = if copy.may_release() { copy.descriptors.forget_stream(stream); shielded(|| libc::fclose(stream)) } else { 0 };
+    // The C library is left to provide the buffer, which may have to outlast the copy.
+    setvbuf(stream: *mut FILE, buffer: Pointer, mode: c_int, size: usize) -> c_int = libc::setvbuf(stream, std::ptr::null_mut(), mode, size);
     opendir(path: Text) -> *mut DIR = copy.descriptors.keep_stream(shielded(|| libc::opendir(path)), Stream::Directory);
     fdopendir(fd: c_int) -> *mut DIR = {
         let stream = libc::fdopendir(fd);

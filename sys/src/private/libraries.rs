@@ -87,11 +87,11 @@ impl Libraries {
         handle.unwrap_or(std::ptr::null_mut())
     }
 
-    pub fn forget(&self, handle: *mut c_void) {
+    /// Forgets one reference, and returns whether there was any.
+    pub fn forget(&self, handle: *mut c_void) -> bool {
         let mut handles = lock(&self.handles);
-        if let Some(index) = handles.iter().position(|&known| known == handle as usize) {
-            handles.swap_remove(index);
-        }
+        let index = handles.iter().position(|&known| known == handle as usize);
+        index.map(|index| handles.swap_remove(index)).is_some()
     }
 
     pub fn release(&self) {

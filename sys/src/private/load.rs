@@ -100,25 +100,34 @@ impl LoadedCopy {
             .map_err(|reason| CopyError::Unsupported(format!("{name} {reason}")))?;
         libraries::note_source(&source.file);
         let holdings = Holdings::claim(Libraries::new(libraries::search_path(path, &layout)))?;
-        let mut failures = Vec::new();
-        for storage in Storage::candidates() {
-            match load_through(&storage, &source, &layout, holdings.slot, prepare) {
-                Ok((handle, name)) => {
-                    let handle = Arc::new(AtomicPtr::new(handle));
-                    let image = base_of(&name).map_or(0..0, |base| base..base + layout.size);
-                    let exports = Exports { handle: handle.clone(), image, dlsym };
-                    let api = Api::new(Box::new(exports.clone()));
-                    let copy = LoadedCopy { api, handle, name, holdings };
-                    // SAFETY: nobody has called the copy.
-                    exports.prove_private().inspect_err(|_| _ = unsafe { copy.retire() })?;
-                    return Ok(copy);
-                }
-                Err(error) => failures.push(format!("{storage}: {error}")),
-            }
-        }
-        holdings.release(&mut Retirement::default());
-        Err(CopyError::Failed(format!("{}. {}", failures.join("; "), Storage::advice())))
+        let (handle, name) = load_into(holdings.slot, &source, &layout, prepare)
+            .inspect_err(|_| holdings.release(&mut Retirement::default()))?;
+        let handle = Arc::new(AtomicPtr::new(handle));
+        let image = base_of(&name).map_or(0..0, |base| base..base + layout.size);
+        let exports = Exports { handle: handle.clone(), image, dlsym };
+        let api = Api::new(Box::new(exports.clone()));
+        let copy = LoadedCopy { api, handle, name, holdings };
+        // SAFETY: nobody has called the copy.
+        exports.prove_private().inspect_err(|_| _ = unsafe { copy.retire() })?;
+        Ok(copy)
     }
+}
+
+/// Loads a library with the hooks of `slot`. Returns its handle, and the loader's name for it.
+pub(super) fn load_into(
+    slot: usize,
+    source: &Mapped,
+    layout: &Layout,
+    prepare: Prepare<'_>,
+) -> Result<(*mut c_void, CString), CopyError> {
+    let mut failures = Vec::new();
+    for storage in Storage::candidates() {
+        match load_through(&storage, source, layout, slot, prepare) {
+            Ok(loaded) => return Ok(loaded),
+            Err(error) => failures.push(format!("{storage}: {error}")),
+        }
+    }
+    Err(CopyError::Failed(format!("{}. {}", failures.join("; "), Storage::advice())))
 }
 
 // SAFETY: `Holdings::cut_off` returns true only once every descriptor and mapping of the device

@@ -262,17 +262,6 @@ impl Mappings {
         complete
     }
 
-    /// Takes the copy's part of `range` out of use for good: it stays reserved, for nobody.
-    #[cfg(feature = "restart")]
-    pub fn withhold(&self, range: &Range<usize>) {
-        let mut table = lock(&self.0);
-        for (part, _) in table.spans.remove(range) {
-            let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
-            // SAFETY: the copy mapped this part, and has no more use for it.
-            unsafe { libc::mmap(part.start as _, part.len(), libc::PROT_NONE, flags, -1, 0) };
-        }
-    }
-
     pub fn is_certain(&self) -> bool {
         lock(&self.0).uncertain == 0
     }
@@ -291,6 +280,33 @@ impl Mappings {
                 table.uncertain
             ));
         }
+    }
+}
+
+#[cfg(feature = "restart")]
+impl Mappings {
+    /// If all of `range` is the copy's, takes it away and returns true. It stays reserved.
+    pub fn withhold(&self, range: &Range<usize>) -> bool {
+        let mut table = lock(&self.0);
+        let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+        // SAFETY: the copy mapped all of the range, and has no more use for it.
+        let reserve =
+            || unsafe { libc::mmap(range.start as _, range.len(), libc::PROT_NONE, flags, -1, 0) };
+        table.spans.gaps(range).is_empty()
+            && reserve() != MAP_FAILED
+            && !table.spans.remove(range).is_empty()
+    }
+
+    /// Makes a range that was withheld the copy's.
+    pub fn adopt(&self, range: Range<usize>) {
+        lock(&self.0).record(range, Kind::Plain, &[]);
+    }
+
+    /// What the copy has reserved or mapped, apart from the device's files.
+    pub fn plain(&self) -> Vec<Range<usize>> {
+        let table = lock(&self.0);
+        let plain = table.spans.0.iter().filter(|(_, span)| span.1 == Kind::Plain);
+        plain.map(|(&start, &(end, _))| start..end).collect()
     }
 }
 

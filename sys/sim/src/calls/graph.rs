@@ -1,7 +1,7 @@
 //! Graphs of kernels, copies and fills: building them, reading them back and running them.
 
 use super::{Call, Out, Outcome};
-use crate::world::{Id, Node, Operation, Thing};
+use crate::world::{Id, Node, Operation, Thing, WRITE};
 use relight_sys::Code;
 use relight_sys::drop_in_types::*;
 use relight_sys::types::*;
@@ -36,10 +36,19 @@ impl Call<'_> {
             Operation::Kernel(launch) => {
                 launch.arguments.iter().map(|it| it.as_ptr() as usize).collect()
             }
+            &Operation::Fill { to, .. } => {
+                self.copy.memory.locate(to, 1, WRITE).map_err(|_| Code::INVALID_VALUE)?;
+                Vec::new()
+            }
             _ => Vec::new(),
         };
         let context = self.context()?;
-        let node = self.add(Some(context), Thing::Node(Node { operation, after, pointers }));
+        let node = match self.machine.borrows_addresses {
+            true => self.copy.handles.next_of_pool(),
+            false => self.new_handle(),
+        };
+        let thing = Thing::Node(Node { operation, after, pointers });
+        self.copy.things.insert(node, (Some(context), thing));
         self.graph(graph)?.push(node);
         Ok(node)
     }
@@ -113,6 +122,26 @@ impl Call<'_> {
             .into_iter()
             .chain([graph as Id])
             .try_for_each(|id| self.remove(id, |_| true).map(drop))
+    }
+
+    pub fn cuGraphDestroyNode(&mut self, node: Id) -> Outcome {
+        self.remove(node, |thing| matches!(thing, Thing::Node(_)))?;
+        for (_, thing) in self.copy.things.values_mut() {
+            if let Thing::Graph(nodes) | Thing::Node(Node { after: nodes, .. }) = thing {
+                nodes.retain(|&other| other != node);
+            }
+        }
+        Ok(())
+    }
+
+    pub unsafe fn cuGraphAddEmptyNode(
+        &mut self,
+        node: *mut Id,
+        graph: Id,
+        after: *const Id,
+        count: usize,
+    ) -> Outcome {
+        unsafe { self.add_listed(node, graph, after, count, Operation::Await(None)) }
     }
 
     pub unsafe fn cuGraphAddKernelNode_v2(

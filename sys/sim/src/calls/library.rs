@@ -114,6 +114,10 @@ impl Call<'_> {
         unsafe { self.cuModuleGetGlobal_v2(address, bytes, module, name) }
     }
 
+    pub unsafe fn cuLibraryGetModule(&mut self, module: *mut CUmodule, library: Id) -> Outcome {
+        unsafe { module.put(self.module_of(library)?) }
+    }
+
     pub unsafe fn cuKernelGetFunction(&mut self, function: *mut CUfunction, kernel: Id) -> Outcome {
         unsafe { function.put(self.function_of(kernel)?) }
     }

@@ -2,9 +2,9 @@
 
 use super::{Call, Out, Outcome};
 use crate::Profile;
+use crate::address_space::PAGE;
 use crate::world::{Backing, Id, Operation, READ, Region, Thing, WRITE};
 use relight_sys::Code;
-use relight_sys::drop_in_types::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
 use relight_sys::types::*;
 use std::ffi::{c_uint, c_void};
 
@@ -47,6 +47,29 @@ impl Call<'_> {
     }
 
     pub(super) fn allocate(&mut self, bytes: usize, context: Option<Id>) -> Outcome<Id> {
+        self.allocate_at(bytes, context, |call| call.borrow_pages(bytes))
+    }
+
+    /// Allocates a module's variable, where it moves with a restart if the real driver's would.
+    pub(super) fn allocate_variable(&mut self, bytes: usize, context: Id) -> Outcome<Id> {
+        self.allocate_at(bytes, Some(context), |call| {
+            let borrowed = &mut call.copy.memory.borrowed;
+            call.machine.borrows_addresses.then(|| borrowed.take_variable(bytes as Id))?
+        })
+    }
+
+    /// Whole pages share their addresses with variables.
+    pub(super) fn borrow_pages(&mut self, bytes: usize) -> Option<Id> {
+        let is_whole = self.machine.borrows_addresses && (bytes as Id).is_multiple_of(PAGE);
+        is_whole.then(|| self.copy.memory.borrowed.take_pages(bytes as Id))?
+    }
+
+    fn allocate_at(
+        &mut self,
+        bytes: usize,
+        context: Option<Id>,
+        borrow: impl FnOnce(&mut Self) -> Option<Id>,
+    ) -> Outcome<Id> {
         let device = self.device()?;
         if bytes == 0 {
             return Err(Code::INVALID_VALUE);
@@ -56,24 +79,9 @@ impl Call<'_> {
             self.refund(device, bytes);
             return Err(Code::OUT_OF_MEMORY);
         };
-        let address = self.take_addresses(bytes);
+        let address = borrow(self).unwrap_or_else(|| self.take_addresses(bytes));
         self.add_region(address, bytes, Backing::Device(contents), device, context);
         Ok(address)
-    }
-
-    /// Allocates a module's variable, where it moves with a restart if the real driver's would.
-    pub(super) fn allocate_variable(&mut self, bytes: usize, context: Id) -> Outcome<Id> {
-        let address = self.allocate(bytes, Some(context))?;
-        let pages = self.machine.borrows_addresses.then(|| memmap2::MmapMut::map_anon(bytes).ok());
-        let (Some(pages), memory) = (pages.flatten(), &mut self.copy.memory) else {
-            return Ok(address);
-        };
-        let borrowed = pages.as_ptr() as Id;
-        let region = memory.regions.remove(&address);
-        memory.regions.extend(region.map(|region| (borrowed, region)));
-        memory.freed.entry(bytes).or_default().push(address);
-        memory.borrowed.insert(borrowed, pages);
-        Ok(borrowed)
     }
 
     pub fn release_region(&mut self, address: Id) {
@@ -81,7 +89,7 @@ impl Call<'_> {
             self.copy.memory.regions.remove(&address)
         {
             self.refund(device, bytes);
-            if self.copy.memory.borrowed.remove(&address).is_none() {
+            if !self.copy.memory.borrowed.give_back(address) {
                 self.copy.memory.freed.entry(bytes).or_default().push(address);
             }
         }
@@ -223,24 +231,6 @@ impl Call<'_> {
         self.context()?;
         self.locate(host as Id, 1, READ)?;
         unsafe { address.put(host as Id) }
-    }
-
-    pub unsafe fn cuPointerGetAttribute(
-        &mut self,
-        value: *mut c_void,
-        attribute: c_uint,
-        address: CUdeviceptr,
-    ) -> Outcome {
-        let before = self.copy.memory.regions.range(..=address).next_back();
-        match before.filter(|(start, region)| address - **start < region.bytes as Id) {
-            Some((_, region)) if attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID => unsafe {
-                value.cast::<u64>().put(region.identity)
-            },
-            Some((_, region)) if attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL => unsafe {
-                value.cast::<CUdevice>().put(region.device as CUdevice)
-            },
-            _ => Err(Code::INVALID_VALUE),
-        }
     }
 
     pub unsafe fn cuMemcpyHtoDAsync_v2(

@@ -12,6 +12,7 @@ mod library;
 mod memory;
 mod module;
 mod occupancy;
+mod pointers;
 mod settings;
 mod stream;
 mod virtual_memory;

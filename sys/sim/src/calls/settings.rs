@@ -27,6 +27,9 @@ impl Call<'_> {
         if value > self.machine.memory {
             return Err(Code::OUT_OF_MEMORY);
         }
+        if limit == CU_LIMIT_MALLOC_HEAP_SIZE && self.copy.memory.has_heap {
+            return Err(Code::INVALID_VALUE);
+        }
         if limit == CU_LIMIT_STACK_SIZE {
             self.idle_context()?;
             value = value.next_multiple_of(16);

@@ -161,6 +161,7 @@ impl Call<'_> {
         end: CUevent,
     ) -> Outcome {
         let (start, end) = self.event(start)?.1.zip(self.event(end)?.1).ok_or(Code::NOT_READY)?;
-        unsafe { milliseconds.put((end - start).as_secs_f32() * 1000.0) }
+        let seconds = (end - start).as_secs_f32() - (start - end).as_secs_f32();
+        unsafe { milliseconds.put(seconds * 1000.0) }
     }
 }

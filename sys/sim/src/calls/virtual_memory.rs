@@ -142,7 +142,9 @@ impl Call<'_> {
             hint != 0 && before.is_none_or(|(start, length)| start + *length as Id <= hint);
         // As in the real driver, a gap among its own addresses is filled before a hint is heeded.
         const OWN_GAP: Id = 0x0F00_0000_0000;
-        let start = if bytes <= 64 << 20 && !self.copy.reserved.contains_key(&OWN_GAP) {
+        let start = if let Some(start) = (hint == 0).then(|| self.borrow_pages(bytes)).flatten() {
+            start
+        } else if bytes <= 64 << 20 && !self.copy.reserved.contains_key(&OWN_GAP) {
             OWN_GAP
         } else if is_free {
             hint
@@ -159,6 +161,7 @@ impl Call<'_> {
         {
             return Err(self.misuse("the addresses are mapped, or not reserved"));
         }
+        self.copy.memory.borrowed.give_back(address);
         Ok(())
     }
 

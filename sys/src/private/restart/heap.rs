@@ -7,6 +7,7 @@
 use crate::hash::{WordMap, WordSet};
 use crate::lock;
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::sync::{LazyLock, Mutex, MutexGuard, Once};
 
@@ -16,8 +17,16 @@ pub type Tag = u64;
 /// For the driver's own threads, and for calls that are never replayed.
 pub const NO_TAG: Tag = 0;
 
+/// For calls that make a handle which the driver cuts from a larger block. Such a block has no name
+/// that a replay could repeat, so it goes to any of these calls that asks for its size.
+pub const POOLED: Tag = Tag::MAX - 1;
+
+/// The room that a promised handle has, which is several times what drivers have been seen to need.
+const PROMISED_BYTES: usize = 32 << 10;
+
+/// How a block was asked for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Name {
+pub struct Name {
     tag: Tag,
     /// The address in the driver that asked.
     site: usize,
@@ -40,6 +49,8 @@ struct Heap {
     aside: WordMap<usize, Name>,
     /// The blocks among those that can be asked for.
     offered: WordMap<Name, usize>,
+    /// The blocks that hold pooled handles, with their sizes.
+    pool: Vec<(usize, usize)>,
     /// Between a restart and the end of its replay, the blocks that must not be freed.
     handles: WordSet<usize>,
     /// Names that blocks take at the next restart.
@@ -62,6 +73,8 @@ pub struct Kept {
     pub tags: WordSet<Tag>,
     /// The handles that the program is known to hold.
     pub handles: WordSet<usize>,
+    /// More of those, which may lie anywhere within their blocks. See [`POOLED`].
+    pub pooled: BTreeSet<usize>,
 }
 
 /// Says which call this thread is making.
@@ -73,6 +86,28 @@ pub fn set_tag(tag: Tag) {
 /// The call that allocated the block at `address`, if the driver has such a block.
 pub fn tag_of(address: usize) -> Option<Tag> {
     lock(&HEAP).in_use.get(&address).map(|name| name.tag)
+}
+
+/// The name of the block at `address`, if the driver has such a block.
+pub fn name_of(address: usize) -> Option<Name> {
+    lock(&HEAP).in_use.get(&address).copied()
+}
+
+/// The address of a handle that the driver cannot make now, and that the call `tag` will get in a
+/// replay. Without the name of a handle `like` it, that takes a [correction](correct).
+pub fn promise(tag: Tag, like: Option<Name>) -> Option<usize> {
+    let unknown = Name { tag, site: 0, size: 0, count: 0 };
+    let name = Name { tag, ..like.filter(|it| it.size <= PROMISED_BYTES).unwrap_or(unknown) };
+    // SAFETY: `calloc` has no preconditions.
+    let block = Some(unsafe { libc::calloc(1, PROMISED_BYTES) } as usize).filter(|&it| it != 0)?;
+    lock(&HEAP).aside.insert(block, name);
+    Some(block)
+}
+
+/// Whether a block with pooled handles has yet to be handed out again.
+pub fn has_pooled_blocks() -> bool {
+    let heap = lock(&HEAP);
+    heap.pool.iter().any(|(block, _)| heap.aside.contains_key(block))
 }
 
 /// Whether the block at `address` was kept through a restart, and the driver does not have it.
@@ -87,12 +122,14 @@ pub fn rename(address: usize, tag: Tag) {
 }
 
 /// Notes that a replay made the block `made` where `wanted` should have come back. From the next
-/// restart on, that request gets `wanted`. Returns false if the two are not alike.
+/// restart on, that request gets `wanted`. Returns false if that is too small.
 pub fn correct(wanted: usize, made: usize) -> bool {
     let mut heap = lock(&HEAP);
-    let old = heap.in_use.get(&wanted).or(heap.aside.get(&wanted)).copied();
-    match (old, heap.in_use.get(&made).copied()) {
-        (Some(old), Some(new)) if old.size == new.size && new.tag != NO_TAG => {
+    let is_ours = heap.in_use.contains_key(&wanted) || heap.aside.contains_key(&wanted);
+    // SAFETY: the block is the C library's.
+    let room = is_ours.then(|| unsafe { libc::malloc_usable_size(wanted as _) });
+    match (room, heap.in_use.get(&made).copied()) {
+        (Some(room), Some(new)) if room >= new.size && new.tag != NO_TAG => {
             heap.corrections.insert(wanted, new);
             true
         }
@@ -104,7 +141,7 @@ pub fn correct(wanted: usize, made: usize) -> bool {
 /// out of use until the next restart.
 pub fn finish_replay() {
     let heap = &mut *lock(&HEAP);
-    (heap.offered, heap.handles) = Default::default();
+    (heap.offered, heap.pool, heap.handles) = Default::default();
     for (&block, name) in &mut heap.aside {
         name.tag = NO_TAG;
         // SAFETY: the block is ours, and has this size.
@@ -113,7 +150,7 @@ pub fn finish_replay() {
 }
 
 /// Sets aside what is kept, and returns the other blocks for the caller to free.
-pub(super) fn set_aside(kept: Kept) -> Vec<usize> {
+pub(super) fn set_aside(mut kept: Kept) -> Vec<usize> {
     let mut heap = lock(&HEAP);
     let Heap { in_use, aside, corrections, .. } = std::mem::take(&mut *heap);
     let mut blocks: Vec<_> = in_use.into_iter().chain(aside).collect();
@@ -126,6 +163,10 @@ pub(super) fn set_aside(kept: Kept) -> Vec<usize> {
         let name = corrections.get(&block).copied().unwrap_or(name);
         let is_offered =
             kept.tags.contains(&name.tag) && *heap.offered.entry(name).or_insert(block) == block;
+        if kept.pooled.range(block..block + name.size).next().is_some() {
+            heap.pool.push((block, name.size));
+            kept.handles.insert(block);
+        }
         if is_offered || kept.handles.contains(&block) {
             heap.aside.insert(block, name);
         } else {
@@ -144,10 +185,8 @@ pub(super) fn allocate(
 ) -> *mut c_void {
     let mut heap = lock(&HEAP);
     let name = heap.name_request(size, site);
-    let offered = if heap.offered.is_empty() { None } else { heap.offered.remove(&name) };
-    let block = offered.map_or_else(fresh, |block| {
-        heap.aside.remove(&block);
-        // SAFETY: the block is ours, and its size is part of its name.
+    let block = heap.take_aside(name).map_or_else(fresh, |block| {
+        // SAFETY: the block is ours, and has room for the size in its name.
         unsafe { (block as *mut u8).write_bytes(0, size) };
         block as _
     });
@@ -183,6 +222,15 @@ pub(super) fn forget(block: *mut c_void) {
 }
 
 impl Heap {
+    fn take_aside(&mut self, name: Name) -> Option<usize> {
+        let block = match name.tag {
+            _ if self.offered.is_empty() && self.pool.is_empty() => return None,
+            POOLED => self.pool.iter().rfind(|it| it.1 == name.size && self.aside.contains_key(&it.0))?.0,
+            _ => self.offered.remove(&name)?,
+        };
+        self.aside.remove(&block).map(|_| block)
+    }
+
     fn name_request(&mut self, size: usize, site: usize) -> Name {
         /// Clearing a table takes as long as it is large.
         const WORTH_KEEPING: usize = 32;

@@ -1,14 +1,16 @@
 //! The imports that a restartable copy has in place of an ordinary copy's: an allocator that sees
-//! who calls it, its own name for the loader, and thread-local data that can be set back.
+//! who calls it, its former addresses, its own name for the loader, and thread-local data that can
+//! be set back.
 
 use super::super::holdings::Holdings;
-use super::super::hooks::{Pointer, Text, bodies as ordinary};
+use super::super::hooks::{Pointer, Text, bodies as ordinary, shielded};
 use super::super::load::Placed;
-use super::heap;
+use super::{addresses, debugger, heap};
 use crate::lock;
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int};
-use std::sync::Mutex;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 /// How a thread's block of the copy's thread-local data begins its life.
@@ -17,14 +19,23 @@ pub(super) struct ThreadLocals {
     pub size: usize,
 }
 
+struct Served {
+    /// The name under which the loader knows the copy.
+    name: CString,
+    path: PathBuf,
+    thread_locals: ThreadLocals,
+}
+
 static SLOT: AtomicUsize = AtomicUsize::new(0);
-static COPY: Mutex<Option<(CString, ThreadLocals)>> = Mutex::new(None);
+static COPY: Mutex<Option<Arc<Served>>> = Mutex::new(None);
+pub(super) static AT_THREAD_LOCALS: OnceLock<fn()> = OnceLock::new();
 static RESTARTS: AtomicUsize = AtomicUsize::new(0);
 
 /// Says which copy the hooks serve.
-pub(super) fn serve(placed: &Placed<'_>, thread_locals: ThreadLocals) {
+pub(super) fn serve(placed: &Placed<'_>, path: &Path, thread_locals: ThreadLocals) {
     SLOT.store(placed.slot, SeqCst);
-    *lock(&COPY) = Some((placed.name.to_owned(), thread_locals));
+    let served = Served { name: placed.name.to_owned(), path: path.into(), thread_locals };
+    *lock(&COPY) = Some(Arc::new(served));
 }
 
 /// Makes each thread set its thread-local data back when it next asks for it.
@@ -64,7 +75,8 @@ pub(super) fn address(import: &[u8]) -> Option<usize> {
         b"dlopen" => dlopen as _,
         b"dlsym" => dlsym as _,
         b"dlvsym" => dlvsym as _,
-        b"__tls_get_addr" => thread_local_address as _,
+        b"mmap" | b"mmap64" => mmap as _,
+        b"munmap" => munmap as _,
         _ => return None,
     };
     Some(hook as usize)
@@ -162,12 +174,47 @@ unsafe extern "C" fn getline(
     unsafe { getdelim(line, size, b'\n'.into(), from) }
 }
 
+unsafe extern "C" fn mmap(
+    hint: Pointer,
+    length: usize,
+    protection: c_int,
+    flags: c_int,
+    fd: c_int,
+    offset: libc::off_t,
+) -> Pointer {
+    let only_reserves = protection == libc::PROT_NONE
+        && flags & (libc::MAP_ANONYMOUS | libc::MAP_FIXED) == libc::MAP_ANONYMOUS;
+    // SAFETY: the copy stays loaded, and the arguments are its own.
+    unsafe {
+        let former = || addresses::serve(&Holdings::of(slot()).mappings, hint as usize, length);
+        match only_reserves.then(former).flatten() {
+            Some(start) => start as Pointer,
+            None => ordinary::mmap(slot(), hint, length, protection, flags, fd, offset),
+        }
+    }
+}
+
+unsafe extern "C" fn munmap(start: Pointer, length: usize) -> c_int {
+    let range = start as usize..(start as usize).saturating_add(length);
+    // SAFETY: as above.
+    unsafe {
+        match addresses::take_back(&Holdings::of(slot()).mappings, range) {
+            true => 0,
+            false => ordinary::munmap(slot(), start, length),
+        }
+    }
+}
+
 /// The driver opens itself by its soname, which in this process belongs to the drop-in.
 unsafe extern "C" fn dlopen(name: Text, flags: c_int) -> Pointer {
     // SAFETY: the name is null or a C string.
     unsafe {
-        let is_itself = !name.is_null() && CStr::from_ptr(name) == c"libcuda.so.1";
-        let own = lock(&COPY).as_ref().filter(|_| is_itself).map(|(own, _)| own.clone());
+        let copy = lock(&COPY).clone();
+        let own = copy.filter(|_| !name.is_null()).and_then(|copy| match CStr::from_ptr(name) {
+            name if name == c"libcuda.so.1" => Some(copy.name.clone()),
+            name if name == debugger::NAME => shielded(|| debugger::copy_for(&copy.path, slot())),
+            _ => None,
+        });
         match own {
             Some(own) => ordinary::dlopen(slot(), own.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD),
             None => ordinary::dlopen(slot(), name, flags),
@@ -193,17 +240,21 @@ unsafe extern "C" fn dlvsym(handle: Pointer, name: Text, version: Text) -> Point
 }
 
 /// `index` is a module's number and an offset in its thread-local block, as the ELF ABI has it.
-unsafe extern "C" fn thread_local_address(index: *const [usize; 2]) -> *mut u8 {
+pub(super) unsafe extern "C" fn thread_local_address(index: *const [usize; 2]) -> *mut u8 {
     unsafe extern "C" {
         fn __tls_get_addr(index: *const [usize; 2]) -> *mut u8;
     }
     thread_local!(static RESTARTS_SEEN: Cell<usize> = const { Cell::new(0) });
-    let restarts = RESTARTS.load(SeqCst);
+    let mut restarts = RESTARTS.load(SeqCst);
+    if RESTARTS_SEEN.get() != restarts {
+        AT_THREAD_LOCALS.get().inspect(|hold_back| hold_back());
+        restarts = RESTARTS.load(SeqCst);
+    }
     // SAFETY: the copy asks only for its own data, whose block has the size of its segment.
     unsafe {
         let address = __tls_get_addr(index);
         if RESTARTS_SEEN.replace(restarts) != restarts
-            && let Some((_, initial)) = &*lock(&COPY)
+            && let Some(Served { thread_locals: initial, .. }) = lock(&COPY).as_deref()
         {
             let block = address.sub((*index)[1]);
             block.write_bytes(0, initial.size);

@@ -8,6 +8,7 @@ use object::{LittleEndian as Le, Object, ObjectSymbol, ObjectSymbolTable};
 use object::{RelocationFlags, RelocationTarget, elf};
 use std::ffi::{c_char, c_int};
 use std::ops::Range;
+use std::path::Path;
 
 /// Ways of reaching thread-local data that do not call `__tls_get_addr`, and so cannot be hooked.
 #[cfg(target_arch = "x86_64")]
@@ -19,8 +20,15 @@ const DIRECT_THREAD_LOCALS: [u32; 2] = [elf::R_AARCH64_TLS_TPREL, elf::R_AARCH64
 #[derive(Default)]
 pub(super) struct Plan {
     writable: Vec<Range<usize>>,
+    /// The pages of its data, but for those that the loader reads in every search for a symbol.
+    data: Vec<Range<usize>>,
+    size: usize,
+    /// The pages that the loader makes read-only.
+    relro: Range<usize>,
     /// Each import's slot, and the hook that replaces it.
     overrides: Vec<(usize, usize)>,
+    /// The slots of `__tls_get_addr`.
+    thread_local_slots: Vec<usize>,
     init: Option<usize>,
     init_array: (usize, usize),
     /// The initial values of the thread-local segment, and its whole size.
@@ -31,6 +39,9 @@ pub(super) struct Plan {
 pub(super) struct InitialState {
     pages: Vec<(usize, Vec<u8>)>,
     constructors: Vec<usize>,
+    pub image: Range<usize>,
+    /// The pages of its data, each with its protection.
+    pub data: Vec<(Range<usize>, c_int)>,
 }
 
 impl Plan {
@@ -38,14 +49,16 @@ impl Plan {
     pub fn read(data: &[u8]) -> Result<Plan, String> {
         let damaged = |error| format!("has damaged tables ({error})");
         let file = ElfFile64::<Le>::parse(data).map_err(damaged)?;
-        let (mut plan, mut relro) = (Plan::default(), 0..0);
+        let (mut plan, mut dynamic) = (Plan::default(), 0..0);
         for segment in file.elf_program_headers() {
             let (start, size) = (segment.p_vaddr(Le) as usize, segment.p_memsz(Le) as usize);
+            plan.size = plan.size.max(start + size);
             match segment.p_type(Le) {
+                elf::PT_DYNAMIC => dynamic = pages(start, size),
                 elf::PT_LOAD if segment.p_flags(Le) & elf::PF_W != 0 => {
                     plan.writable.push(start..start + size);
                 }
-                elf::PT_GNU_RELRO => relro = pages(start, 0).start..pages(start + size, 0).start,
+                elf::PT_GNU_RELRO => plan.relro = pages(start, 0).start..pages(start + size, 0).start,
                 elf::PT_TLS => {
                     plan.thread_locals = (start..start + segment.p_filesz(Le) as usize, size);
                 }
@@ -61,7 +74,15 @@ impl Plan {
                 }
             }
         }
+        for whole in plan.writable.iter().map(|it| pages(it.start, it.len())) {
+            let mut edges = [dynamic.start, dynamic.end, plan.relro.end, whole.start, whole.end]
+                .map(|edge| edge.clamp(whole.start, whole.end));
+            edges.sort_unstable();
+            let parts = edges.windows(2).map(|pair| pair[0]..pair[1]);
+            plan.data.extend(parts.filter(|it| !it.is_empty() && !dynamic.contains(&it.start)));
+        }
         // What the loader makes read-only can never change.
+        let relro = &plan.relro;
         for range in plan.writable.iter_mut().filter(|range| relro.contains(&range.start)) {
             range.start = relro.end.min(range.end);
         }
@@ -75,35 +96,55 @@ impl Plan {
             if let RelocationTarget::Symbol(index) = relocation.target()
                 && let symbol = symbols.symbol_by_index(index).map_err(damaged)?
                 && symbol.is_undefined()
-                && let Some(hook) = hooks::address(symbol.name_bytes().map_err(damaged)?)
             {
-                plan.overrides.push((slot as usize, hook));
+                match symbol.name_bytes().map_err(damaged)? {
+                    b"__tls_get_addr" => plan.thread_local_slots.push(slot as usize),
+                    name => plan.overrides.extend(hooks::address(name).map(|it| (slot as _, it))),
+                }
             }
         }
         Ok(plan)
     }
 
-    /// Rebinds the imports that differ from an ordinary copy's, and saves the result.
+    /// Rebinds the imports that differ from an ordinary copy's.
     ///
     /// # Safety
     /// The copy must be of this plan's file, relocated, and writable in all its slots.
-    pub unsafe fn prepare(&self, placed: &Placed<'_>) -> InitialState {
+    pub unsafe fn rebind(&self, placed: &Placed<'_>) {
+        for &(slot, hook) in &self.overrides {
+            // SAFETY: passed on to the caller.
+            unsafe { ((placed.base + slot) as *mut usize).write_unaligned(hook) };
+        }
+    }
+
+    /// Rebinds the imports of the driver at `path`, and saves the result.
+    ///
+    /// # Safety
+    /// As [`Plan::rebind`].
+    pub unsafe fn prepare(&self, placed: &Placed<'_>, path: &Path) -> InitialState {
         let base = placed.base;
         // SAFETY: passed on to the caller; every address lies in one of the copy's segments.
         unsafe {
             let bytes = |range: &Range<usize>| {
                 std::slice::from_raw_parts((base + range.start) as *const u8, range.len()).to_vec()
             };
-            for &(slot, hook) in &self.overrides {
-                ((base + slot) as *mut usize).write_unaligned(hook);
+            self.rebind(placed);
+            for slot in &self.thread_local_slots {
+                ((base + slot) as *mut *const ()).write_unaligned(hooks::thread_local_address as _);
             }
+            let data = |it: &Range<usize>| {
+                let write = if self.relro.contains(&it.start) { 0 } else { libc::PROT_WRITE };
+                (base + it.start..base + it.end, libc::PROT_READ | write)
+            };
             let (values, size) = &self.thread_locals;
-            hooks::serve(placed, ThreadLocals { values: bytes(values), size: *size });
+            hooks::serve(placed, path, ThreadLocals { values: bytes(values), size: *size });
             let (array, count) = self.init_array;
             let listed = (0..count).map(|at| ((base + array) as *const usize).add(at).read());
             InitialState {
                 pages: self.writable.iter().map(|it| (base + it.start, bytes(it))).collect(),
                 constructors: self.init.map(|init| base + init).into_iter().chain(listed).collect(),
+                image: base..base + self.size,
+                data: self.data.iter().map(data).collect(),
             }
         }
     }

@@ -3,10 +3,14 @@
 //!
 //! - `initial` keeps the copy's writable pages as they were before its constructors.
 //! - `heap` names the copy's blocks, and hands them out again at their old addresses.
+//! - `addresses` gives it back the device addresses that matter.
+//! - `debugger` restarts the library that writes core dumps with it.
 //! - `hooks` has the imports that differ from those of an ordinary private copy.
 //!
 //! A process has one such copy at most, which is never unloaded.
 
+pub mod addresses;
+mod debugger;
 pub mod heap;
 mod hooks;
 mod initial;
@@ -14,7 +18,7 @@ mod initial;
 use super::holdings::Holdings;
 use super::layout::Mapped;
 pub use super::symbols::system_dlsym;
-use super::{LoadedCopy, pages};
+use super::LoadedCopy;
 use crate::{Api, CopyError, PrivateCopy, Retirement, Source, lock};
 use initial::{InitialState, Plan};
 use std::cell::RefCell;
@@ -54,7 +58,7 @@ impl Restartable {
         let initial = RefCell::new(InitialState::default());
         // SAFETY: the copy is of the file that the plan was read from, and has not yet run.
         let copy = LoadedCopy::load_with(path, system_dlsym(), &|placed| unsafe {
-            initial.replace(plan.prepare(&placed));
+            initial.replace(plan.prepare(&placed, path));
         })?;
         *is_loaded = true;
         let holdings = Mutex::new([copy.holdings.clone(), copy.holdings.clone()]);
@@ -81,9 +85,31 @@ impl Restartable {
         self.holdings().cut_off()
     }
 
+    /// The addresses that the copy has reserved, among which are the device's.
+    pub fn reservations(&self) -> Vec<Range<usize>> {
+        self.holdings().mappings.plain()
+    }
+
+    /// Where its code and its data are.
+    pub fn image(&self) -> Range<usize> {
+        self.initial.image.clone()
+    }
+
+    /// The pages of its data, each with the protection that it ordinarily has. Those that the
+    /// loader needs for any look-up are left out.
+    pub fn data_pages(&self) -> &[(Range<usize>, i32)] {
+        &self.initial.data
+    }
+
+    /// Has `hold_back` called whenever a thread first asks for its thread-local data after a
+    /// restart.
+    pub fn at_first_visits(&self, hold_back: fn()) {
+        let _ = hooks::AT_THREAD_LOCALS.set(hold_back);
+    }
+
     /// Cuts the copy off, gives back what it holds but for the heap blocks in `kept`, and puts
-    /// it in the state in which it was loaded. Nothing will ever be placed at the `withheld`
-    /// addresses of the old state.
+    /// it in the state in which it was loaded. The `withheld` addresses of the old state stay
+    /// free until they are [offered](addresses::offer).
     ///
     /// # Errors
     /// If that would not be safe. The copy then stays cut off, and a later attempt may work.
@@ -101,6 +127,8 @@ impl Restartable {
         if let Some(reason) = obstacle {
             return Err(CopyError::Failed(format!("the old one has to stay, because {reason}")));
         }
+        // SAFETY: its own threads have ended, and the caller vouches for all others.
+        unsafe { debugger::unload(&old) };
         *lock(&self.holdings) = [old.replace()?, old.clone()];
         // The new state comes before the old is given back. That keeps the time short in which a
         // thread that broke the rule above would find neither.
@@ -108,7 +136,7 @@ impl Restartable {
         // SAFETY: its own threads have ended, and the caller vouches for all others.
         unsafe { self.initial.restore() };
         let mut report = Retirement { heap_blocks: outdated.len(), ..Retirement::default() };
-        withheld.iter().for_each(|it| old.mappings.withhold(&pages(it.start, it.len())));
+        addresses::withhold(&old.mappings, withheld);
         old.give_back(&mut report);
         // SAFETY: only the state that has just been overwritten pointed to these blocks.
         outdated.into_iter().for_each(|block| unsafe { libc::free(block as _) });
