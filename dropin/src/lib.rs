@@ -3,41 +3,32 @@
 //!
 //! Programs do not link this crate. `relight run` loads it, `include/relight_dropin.h` declares
 //! what it adds to the driver, and `relight::dropin` is the same for Rust. `docs/drop-in.md` says
-//! what survives, and `docs/architecture.md` how the files fit together.
+//! what survives, and `docs/architecture.md` how a recovery works.
+//!
+//! Each module uses only those listed before it, and so does each file of a folder.
+//!
+//! - `table` lists the driver's functions.
+//! - `locks` has the order in which locks are taken.
+//! - `driver` is the real driver, and its state.
+//! - `gate` knows who is in the driver, and whether anybody may be.
+//! - `work` knows what has finished, what was lost, and who must hear of that.
+//! - `carried` has each kind of thing that must come back.
+//! - `fault` finds a fault, or makes one at a deadline.
+//! - `recovery` has the steps of a reset and of a recovery.
+//! - `calls` has the handlers of the driver's functions.
+//! - `exports` is what programs call.
 #![cfg(all(target_os = "linux", target_env = "gnu"))]
 
 #[macro_use]
 mod table;
+mod locks;
 #[macro_use]
 mod driver;
 
-mod barrier;
-mod busy;
-mod call;
-mod callbacks;
 mod calls;
-mod dispatch;
-mod entry;
-mod force;
-mod function;
+mod carried;
+mod exports;
+mod fault;
 mod gate;
-mod graphs;
-mod guard;
-mod health;
-mod interface;
-mod kill;
-mod memory;
-mod parameters;
-mod pending;
-mod record;
 mod recovery;
-mod redirect;
-mod reports;
-mod settings;
-mod shortcut;
-mod state;
-mod suspects;
-mod threads;
-mod unchanged;
-mod variables;
-mod watchdog;
+mod work;

@@ -51,6 +51,17 @@ pub struct CUDA_MEMCPY3D {
     pub extent: [usize; 3],
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CUDA_LAUNCH_PARAMS {
+    pub function: usize,
+    pub gridDim: [c_uint; 3],
+    pub blockDim: [c_uint; 3],
+    pub sharedMemBytes: c_uint,
+    pub hStream: usize,
+    pub kernelParams: usize,
+}
+
 /// The source or the destination of one copy of a batch.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]

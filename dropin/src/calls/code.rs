@@ -1,166 +1,294 @@
 //! Libraries and modules, and their kernels, functions and variables.
 
-use super::images::{self, Copying, Options};
-use super::losses;
-use super::objects::{self, Life};
-use crate::call::Call;
-use crate::driver::{self, Outcome};
-use crate::function::Function;
-use crate::record::{self, Entry, Key, Making, Output, Recorded};
-use crate::{suspects, variables};
-use relight_sys::drop_in_types::CU_LIBRARY_BINARY_IS_PRESERVED;
-use std::ffi::{CStr, OsStr};
+use super::call::Call;
+use super::images::{self, Copying, Image, Listed, Options};
+use super::{losses, objects};
+use crate::carried::code;
+use crate::carried::record::{self, Key, Kind, Life, Recipe};
+use crate::carried::variables::groups::{self, Load};
+use crate::driver::types::*;
+use crate::driver::{Function, Outcome, api, state};
+use crate::fault::suspects;
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-pub const MODULE_OPTIONS: Options = Options { count: 2, names: 3, values: 4 };
-const LIBRARY_COMPILER_OPTIONS: Options = Options { names: 2, values: 3, count: 4 };
-const LIBRARY_OPTIONS: Options = Options { names: 5, values: 6, count: 7 };
-
-/// The C string in argument `at` of a call that has worked.
-fn text<'a>(call: &Call, at: usize) -> &'a CStr {
-    // SAFETY: the driver has just read it.
-    unsafe { CStr::from_ptr(call.word(at) as _) }
+/// Runs `load`, which makes a library or a module and returns how to do that again.
+fn loading(
+    call: &Call,
+    made: Out<usize>,
+    kind: Kind,
+    load: impl FnOnce() -> Outcome<Copying<Recipe>>,
+) -> Outcome {
+    let life = if kind == Kind::Module { Life::Context } else { Life::Process };
+    let load = || {
+        let (recipe, handle) = (load()?, made.read()?);
+        let recipe = recipe
+            .inspect_err(|what| losses::note(call, what, Key::Handle(handle), call.owner(life)));
+        let id = recipe.ok().map(|recipe| objects::note_made(call, recipe, handle, kind, life));
+        id.inspect(|&id| _ = record::lock().entries.entry(id).and_modify(|it| it.code = Some(id)));
+        Ok(Load { makers: id.into_iter().collect(), may_be_repeat: false })
+    };
+    if kind == Kind::Library && api::loads_lazily() {
+        load().map(drop)
+    } else {
+        groups::lock().load(load)
+    }
 }
 
-fn note_loaded(
+/// # Safety
+/// `image` must be the call's.
+pub unsafe fn load_module(
     call: &Call,
-    recorded: Recorded,
-    copied: Copying,
-    kind: &'static str,
-    life: Life,
+    made: Out<CUmodule>,
+    image: Pointer,
+    options: Options,
+    load: impl Fn(Out<CUmodule>, Pointer, Listed) -> Outcome + Send + Sync + 'static,
 ) -> Outcome {
-    if let Err(what) = copied {
-        let owner = if life == Life::Context { driver::current_context() } else { 0 };
-        // SAFETY: the driver has just stored a handle there.
-        losses::note(call.function.name(), what, Key::Handle(unsafe { call.read(0) }?), owner);
-        return Ok(());
+    loading(call, made, Kind::Module, || {
+        call.forward()?;
+        // SAFETY: the driver has just accepted the image.
+        Ok(unsafe { Image::copy(image) }.and_then(|image| {
+            let options = options.for_compiler()?;
+            Ok(call.recipe(0, move |made, _| load(made, image.start(), options.clone().listed())))
+        }))
+    })
+}
+
+fn load_library_data(
+    made: Out<CUlibrary>,
+    image: Pointer,
+    for_compiler: Listed,
+    own: Listed,
+) -> Outcome {
+    let ((compiler_names, compiler_values, compiler_count), (names, values, count)) =
+        (for_compiler, own);
+    // SAFETY: the image is whole, and each list has its count.
+    unsafe {
+        cu!(cuLibraryLoadData(
+            made,
+            image,
+            compiler_names,
+            compiler_values,
+            compiler_count,
+            names,
+            values,
+            count
+        ))
     }
-    let id = objects::note_made(call, recorded, 0, kind, life)?;
-    record::lock().entries.entry(id).and_modify(|entry| entry.code = Some(id));
+}
+
+/// # Safety
+/// The driver must have accepted all of these.
+unsafe fn library_recipe(
+    image: Pointer,
+    for_compiler: Options,
+    mut own: Options,
+) -> Copying<Recipe> {
+    // SAFETY: passed on to the caller.
+    let (image, own) = unsafe {
+        let image =
+            if own.preserves_image() { Image::borrowed(image) } else { Image::copy(image)? };
+        (image, own.for_library())
+    };
+    let for_compiler = for_compiler.for_compiler()?;
+    Ok(Recipe::new(Function::cuLibraryLoadData, 0, move |made, _| {
+        load_library_data(made, image.start(), for_compiler.clone().listed(), own.clone().listed())
+    }))
+}
+
+/// # Safety
+/// The image and the options must be the call's.
+pub unsafe fn load_library(
+    call: &Call,
+    made: Out<CUlibrary>,
+    image: Pointer,
+    for_compiler: Options,
+    own: Options,
+) -> Outcome {
+    // SAFETY: passed on to the caller, and the driver has just accepted them.
+    loading(call, made, Kind::Library, || {
+        call.forward().map(|()| unsafe { library_recipe(image, for_compiler, own) })
+    })
+}
+
+/// A file may be gone by the time of a replay. So it is read now, and `load` loads it from memory.
+unsafe fn load_file(
+    call: &Call,
+    made: Out<usize>,
+    path: In<c_char>,
+    load: impl FnOnce(Pointer) -> Outcome,
+) -> Outcome {
+    // SAFETY: passed on to the caller.
+    let file = std::fs::read(OsStr::from_bytes(unsafe { path.text() }.to_bytes()));
+    let Some(mut image) = file.ok().filter(|it| images::is_whole(it)) else {
+        return losses::make_handle(call, "code from a file that could not be copied", made);
+    };
+    image.extend([0; 8]);
+    load((&image[..]).pass())
+}
+
+/// # Safety
+/// The path must be null or a C string.
+pub unsafe fn load_module_file(call: &Call, made: Out<CUmodule>, path: In<c_char>) -> Outcome {
+    // SAFETY: passed on to the caller, and the image is whole.
+    unsafe {
+        let load = |made, image: Pointer| cu!(cuModuleLoadData(made, image));
+        let recipe = |image: Image| {
+            Recipe::new(Function::cuModuleLoadData, 0, move |made, _| load(made, image.start()))
+        };
+        load_file(call, made, path, |image| {
+            loading(call, made, Kind::Module, || {
+                load(made, image).map(|()| Image::copy(image).map(recipe))
+            })
+        })
+    }
+}
+
+/// # Safety
+/// The path must be null or a C string, and the options the call's.
+pub unsafe fn load_library_file(
+    call: &Call,
+    made: Out<CUlibrary>,
+    path: In<c_char>,
+    for_compiler: Listed,
+    own: Options,
+) -> Outcome {
+    let own = own.without(|name| name == CU_LIBRARY_BINARY_IS_PRESERVED);
+    // SAFETY: passed on to the caller, and the image is whole.
+    unsafe {
+        let kept = Options::read(for_compiler.0, for_compiler.1, for_compiler.2);
+        load_file(call, made, path, |image| {
+            loading(call, made, Kind::Library, || {
+                load_library_data(made, image, for_compiler, own.clone().listed())?;
+                Ok(library_recipe(image, kept, own))
+            })
+        })
+    }
+}
+
+pub fn unload(call: &Call, handle: usize) -> Outcome {
+    let unload = |forward: &dyn Fn() -> Outcome| {
+        groups::lock().unload(|| {
+            let id = objects::pass_release(Key::Handle(handle), forward)?;
+            if state::is_down() {
+                suspects::name();
+            }
+            id.inspect(|&id| record::lock().strike(id));
+            code::outdate_kernels();
+            Ok(())
+        })
+    };
+    unload(&|| call.forward()).or_else(|failure| match call.is_fault(failure.code) {
+        true => unload(&|| Ok(())),
+        false => Err(failure),
+    })
+}
+
+fn life_of(kind: Kind) -> Life {
+    if matches!(kind, Kind::Library | Kind::Kernel) { Life::Process } else { Life::Context }
+}
+
+fn set_name(id: Option<record::Id>, name: impl FnOnce(&record::Record) -> Option<String>) {
+    if let Some(id) = id {
+        let mut record = record::lock();
+        let name = name(&record);
+        record.entries.entry(id).and_modify(|entry| entry.name = name);
+    }
+}
+
+/// A call that finds a kernel or a function by its name.
+///
+/// # Safety
+/// The name must be the call's.
+pub unsafe fn find_by_name(
+    call: &Call,
+    found: Out<usize>,
+    parent: usize,
+    name: In<c_char>,
+    kind: Kind,
+    find: impl Fn(Out<usize>, usize, In<c_char>) -> Outcome + Send + Sync + 'static,
+) -> Outcome {
+    call.forward()?;
+    // SAFETY: the driver has just read it.
+    let name = unsafe { name.text() };
+    let id = objects::note_found(call, found.read()?, kind, life_of(kind), || {
+        let name = name.to_owned();
+        call.recipe(parent, move |found, parent| find(found, parent, name.as_c_str().pass()))
+    });
+    set_name(id, |_| Some(name.to_string_lossy().into()));
     Ok(())
 }
 
-pub fn load_module(call: &mut Call, options: Option<Options>) -> Outcome {
-    // SAFETY: the call has these arguments, and the image is read only once it has loaded. The
-    // options are read before, since the driver writes to some.
-    unsafe {
-        let given = options.map(|options| (options, options.read(call)));
-        call.forward()?;
-        let mut recorded = objects::recorded(call, Output::Handles(0), None);
-        let copied = images::keep_image(&mut recorded)
-            .and(given.map_or(Ok(()), |(at, given)| at.keep_for_compiler(&mut recorded, given)));
-        note_loaded(call, recorded, copied, "module", Life::Context)
+/// A call that finds one object from another.
+pub fn find_from(
+    call: &Call,
+    found: Out<usize>,
+    parent: usize,
+    kind: Kind,
+    find: impl record::Remake,
+) -> Outcome {
+    if life_of(kind) == Life::Context {
+        code::load_into(call.context(), parent);
     }
+    call.forward()?;
+    let id =
+        objects::note_found(call, found.read()?, kind, life_of(kind), || call.recipe(parent, find));
+    set_name(id.filter(|_| kind == Kind::Function), |record| {
+        record.get(Key::Handle(parent))?.name.clone()
+    });
+    Ok(())
 }
 
-pub fn load_library(call: &mut Call) -> Outcome {
-    // SAFETY: as for a module.
-    unsafe {
-        let (for_compiler, own) = (LIBRARY_COMPILER_OPTIONS.read(call), LIBRARY_OPTIONS.read(call));
-        call.forward()?;
-        let mut recorded = objects::recorded(call, Output::Handles(0), None);
-        let mut copied = LIBRARY_COMPILER_OPTIONS.keep_for_compiler(&mut recorded, for_compiler);
-        // With this option the program promises to keep the image for as long as the library.
-        if !own.iter().any(|&(name, value)| name == CU_LIBRARY_BINARY_IS_PRESERVED && value != 0) {
-            copied = copied.and(images::keep_image(&mut recorded));
-        }
-        LIBRARY_OPTIONS.keep_for_library(&mut recorded, own);
-        note_loaded(call, recorded, copied, "library", Life::Process)
-    }
-}
-
-/// A file may be gone by the time of a replay. So it is read now, and loaded from memory by the
-/// function `instead`.
-pub fn load_file(call: &mut Call, instead: Function, load: fn(&mut Call) -> Outcome) -> Outcome {
-    let path = (call.word(1) != 0).then(|| OsStr::from_bytes(text(call, 1).to_bytes()));
-    let Some(mut image) =
-        path.and_then(|path| std::fs::read(path).ok()).filter(|it| images::is_whole(it))
-    else {
-        return losses::make_handle(call, "code from a file that could not be copied");
-    };
-    image.extend([0; 8]);
-    (call.function, call.arguments.words[1]) = (instead, image.as_ptr() as usize);
-    if instead == Function::cuLibraryLoadData {
-        // SAFETY: the call has these arguments.
-        let mut options = unsafe { LIBRARY_OPTIONS.read(call) };
-        options.retain(|option| option.0 != CU_LIBRARY_BINARY_IS_PRESERVED);
-        let (names, values): (Vec<_>, Vec<_>) = options.into_iter().unzip();
-        call.arguments.words[5..8].copy_from_slice(&[
-            names.as_ptr() as usize,
-            values.as_ptr() as usize,
-            names.len(),
-        ]);
-        return load(call);
-    }
-    load(call)
-}
-
-/// A call that finds a kernel or a function by the name in its third argument.
-pub fn find_by_name(call: &mut Call, life: Life) -> Outcome {
-    let kind = if life == Life::Context { "function" } else { "kernel" };
-    objects::find(call, Some(1), kind, life, |call, _, entry| {
-        entry.name = Some(text(call, 2).to_string_lossy().into());
-        keep_text(entry, 2, text(call, 2));
-    })
-}
-
-fn keep_text(entry: &mut Entry, at: usize, text: &CStr) {
-    if let Making::Call(recorded) = &mut entry.making {
-        recorded.keep(at, text.to_bytes());
-    }
-}
-
-/// A call that finds an object from the one in its second argument.
-pub fn find_from(call: &mut Call, kind: &'static str, life: Life) -> Outcome {
-    objects::find(call, Some(1), kind, life, |call, record, entry| {
-        let is_kernels = call.function == Function::cuKernelGetFunction;
-        let kernel = record.get(Key::Handle(call.word(1))).filter(|_| is_kernels);
-        entry.name = kernel.and_then(|kernel| kernel.name.clone());
-    })
-}
-
-/// A call that lists the kernels or the functions of what is in its third argument.
-pub fn enumerate(call: &mut Call, count_with: Function, life: Life) -> Outcome {
+/// A call that lists the kernels of a library, or the functions of a module.
+pub fn enumerate(
+    call: &Call,
+    list: Out<usize>,
+    room: u32,
+    parent: usize,
+    life: Life,
+    enumerate: impl Fn(Out<usize>, u32, usize) -> Outcome + Send + Sync + 'static,
+) -> Outcome {
     call.forward()?;
     let mut count = 0u32;
     // SAFETY: the pointer is to a live value, and the driver has filled this much of the list.
     let handles = unsafe {
-        driver::call(count_with, &driver::Arguments::of(&[&raw mut count as usize, call.word(2)]))?;
-        call.list::<usize>(0, count.min(call.number(1)) as usize)
+        match life {
+            Life::Process => cu!(cuLibraryGetKernelCount(&mut count, parent)),
+            Life::Context => cu!(cuModuleGetFunctionCount(&mut count, parent)),
+        }?;
+        list.list(count.min(room) as usize)
     };
-    let mut record = record::lock();
+    let (count, context, mut record) = (handles.len() as u32, call.owner(life), record::lock());
     if handles.iter().any(|&handle| record.find(Key::Handle(handle)).is_none()) {
-        let mut recorded = objects::recorded(call, Output::Handles(0), Some(2));
-        recorded.arguments.words[1] = handles.len();
-        let mut entry = objects::entry(&record, call, recorded, "", life);
+        let recipe = call.recipe(parent, move |list, parent| enumerate(list, count, parent));
+        let mut entry = record.entry(recipe, Kind::Detail, call.tag(), context);
         entry.handles = handles.to_vec();
         record.add(entry);
     }
     Ok(())
 }
 
-/// A call that gives a variable's address and size, either of which the program may not want.
-pub fn find_variable(call: &mut Call) -> Outcome {
-    let (wanted, mut address, mut bytes) = ([call.word(0), call.word(1)], 0usize, 0usize);
-    if wanted == [0, 0] {
-        return call.forward();
-    }
-    call.arguments.words[..2]
-        .copy_from_slice(&[&raw mut address as usize, &raw mut bytes as usize]);
+/// A call that gives the address of a variable of the library or the module `code`.
+///
+/// # Safety
+/// The name must be the call's.
+pub unsafe fn find_variable(
+    call: &Call,
+    address: Out<CUdeviceptr>,
+    code: usize,
+    name: In<c_char>,
+) -> Outcome {
+    code::load_into(call.context(), code);
     call.forward()?;
-    call.arguments.words[..2].copy_from_slice(&wanted);
-    // SAFETY: each argument is null or where that answer goes.
-    let _ = unsafe { call.write(0, address).and(call.write(1, bytes)) };
-    let mut record = record::lock();
-    if !variables::is_known(address) {
-        let recorded = objects::recorded(call, Output::Variable, Some(2));
-        let mut entry = objects::entry(&record, call, recorded, "variable", Life::Context);
-        keep_text(&mut entry, 3, text(call, 3));
-        let (context, is_carried) = (entry.context, entry.loss().is_none());
-        if is_carried {
-            let name = suspects::demangle(&text(call, 3).to_string_lossy());
-            variables::add(record.add(entry), name, context, address, bytes);
-        }
+    // SAFETY: the driver has just read it.
+    let name = || suspects::demangle(&unsafe { name.text() }.to_string_lossy());
+    // A variable of no size has no place.
+    let is_known =
+        address.read().ok().is_none_or(|it| it == 0 || groups::lock().note_lookup(it, name));
+    if !is_known {
+        api::check_device(call.function)?;
+        let what = "a variable that is managed, or whose place could not be found";
+        losses::note(call, what, Key::Use(call.function as usize, code), code);
     }
     Ok(())
 }

@@ -1,20 +1,21 @@
-//! Contexts: their lives, and each thread's stack of them. Ending one that has faulted is how a
-//! program asks for a restart.
+//! The lives of contexts. Ending one that has faulted is how a program asks for a restart.
 
-use super::objects::{self, Life};
-use super::{losses, waits};
-use crate::call::{Call, Then};
-use crate::driver::{self, Outcome};
-use crate::function::Function;
-use crate::pending::{self, Span, Ticket};
-use crate::record::{self, Entry, Key, Making, Output, Recorded};
-use crate::recovery::{self, reset};
-use crate::state::{self, CUT};
-use crate::{busy, graphs, guard, health, memory, suspects, watchdog};
-use relight::Code;
+use super::call::{Call, FollowUp};
+use super::objects::{self, Make};
+use super::{current, losses, streams, waits};
+use crate::carried::record::{self, Entry, Key, Kind, Life, Making, Recipe};
+use crate::carried::variables::groups::{self, Load};
+use crate::carried::{KINDS, memory, progress};
+use crate::driver::settings::say;
+use crate::driver::types::*;
+use crate::driver::{Function, Outcome, api, contexts, state};
+use crate::fault::{health, machine, suspects, watchdog};
+use crate::recovery::reset;
+use crate::work::effect::{Span, Ticket};
+use crate::work::{captures, tracker};
 use std::time::Instant;
 
-pub fn init(call: &mut Call) -> Outcome {
+pub fn init(call: &Call) -> Outcome {
     extern "C" fn in_child() {
         state::raise(state::FORKED);
     }
@@ -22,168 +23,180 @@ pub fn init(call: &mut Call) -> Outcome {
     // SAFETY: the handler only changes an atomic. It must be there even if this call fails, after
     // which some drivers crash in a child.
     FORK_HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
-    if state::has(CUT) {
+    if state::is_down() {
         return Ok(());
     }
     call.forward()?;
     if *record::lock().init.get_or_insert(call.tag()) == call.tag() {
         reset::watch_for_exit();
-        crate::force::examine_machine();
-        let complain = |error| {
-            crate::settings::say(format_args!(
-                "there is no deadline: its thread did not start ({error})"
-            ))
-        };
-        watchdog::start().and(guard::limits::start()).unwrap_or_else(complain);
+        machine::examine();
+        let complain =
+            |error| say(format_args!("there is no deadline: its thread did not start ({error})"));
+        watchdog::wake().unwrap_or_else(complain);
     }
     Ok(())
 }
 
 /// Makes a context with `open`, after the restart that the end of the last one asked for.
-fn opening(call: &mut Call, open: impl FnOnce(&mut Call, Instant) -> Outcome) -> Outcome {
+fn opening(call: &mut Call, open: impl FnOnce(&Call, Instant) -> Outcome) -> Outcome {
     if reset::is_restart_owed() {
-        call.then = Then::RestartAndRepeat;
-        return Err(state::cut_code().into());
+        call.follow_up = FollowUp::RestartAndRepeat;
+        return Err(state::failing_code().into());
     }
-    let _changing = record::change_contexts();
+    let _changing = contexts::LIVES.write();
     open(call, Instant::now())
 }
 
-/// `device` is the argument with the device. A context with an affinity or for graphics is not
-/// carried; `has_options` says whether it is one.
-pub fn create(call: &mut Call, device: usize, has_options: bool) -> Outcome {
+/// Records a new context, which `recipe` makes again.
+fn note_context(call: &Call, recipe: Recipe, kind: Kind, context: CUcontext, device: CUdevice) {
+    let mut entry = Entry::new(Making::Call(recipe), kind, call.tag());
+    entry.handles = vec![context];
+    record::lock().add(entry);
+    contexts::add(context, device);
+    streams::learn_priorities(context);
+    if !api::loads_lazily() {
+        let is_library = |(_, entry): &(_, &Entry)| entry.kind == Kind::Library;
+        let makers = record::lock().entries.iter().filter(is_library).map(|it| *it.0).collect();
+        let _ = groups::lock().load(|| Ok(Load { makers, may_be_repeat: true }));
+    }
+}
+
+/// A context with an affinity or for graphics is not carried; `has_options` says whether it is one.
+pub fn create(
+    call: &mut Call,
+    made: Out<CUcontext>,
+    device: CUdevice,
+    has_options: bool,
+    make: impl Make,
+) -> Outcome {
     opening(call, |call, started| {
         call.forward()?;
-        // SAFETY: the driver has just stored a handle there.
-        let handle = unsafe { call.read(0) }?;
+        let context = made.read()?;
         // SAFETY: the context is new, and nobody else has it.
-        unsafe { reset::prove(handle, started).inspect_err(|_| _ = cu!(cuCtxDestroy_v2(handle))) }?;
-        call.local.contexts.borrow_mut().push(handle);
-        if has_options {
-            losses::note(
-                call.function.name(),
+        unsafe {
+            reset::prove(context, started)
+                .inspect_err(|_| _ = cu_on_host!(cuCtxDestroy_v2(context)))
+        }?;
+        call.local.contexts.borrow_mut().push(context);
+        match has_options {
+            true => losses::note(
+                call,
                 "a context with an affinity, or for graphics",
-                Key::Handle(handle),
+                Key::Handle(context),
                 0,
-            );
-            return Ok(());
+            ),
+            false => note_context(
+                call,
+                call.recipe(0, move |made, _| make(made)),
+                Kind::Context,
+                context,
+                device,
+            ),
         }
-        let mut recorded = Recorded::new(call.function, call.arguments, Output::Handles(0));
-        if device > 2 {
-            recorded.arguments.words[1] = 0;
-        }
-        let entry = Entry::new(Making::Call(Box::new(recorded)), "context", call.tag());
-        record::lock().add_context(entry, handle, call.number(device) as i32);
         Ok(())
     })
 }
 
-/// `cuCtxCreate_v4`, whose options are an array, its length and a pointer.
-pub fn create_with_options(call: &mut Call) -> Outcome {
-    // SAFETY: the argument is null or points to those three.
-    let [_, count, graphics] = unsafe { call.read::<[usize; 3]>(1) }.unwrap_or_default();
-    create(call, 3, count as u32 != 0 || graphics != 0)
+/// Whether the options of `cuCtxCreate_v4` ask for an affinity or for graphics.
+///
+/// # Safety
+/// They must be null, or an array, its length and a pointer.
+pub unsafe fn asks_for_more(options: Pointer) -> bool {
+    // SAFETY: passed on to the caller.
+    let [_, count, graphics] = unsafe { options.to::<[usize; 3]>() }.read().unwrap_or_default();
+    count as u32 != 0 || graphics != 0
 }
 
-pub fn retain_primary(call: &mut Call) -> Outcome {
+/// The device's primary context, if it is active.
+fn active_primary(device: CUdevice) -> Option<CUcontext> {
+    let known = record::lock().primaries.get(&device).map(|primary| primary.handle);
+    known.filter(|&context| contexts::device_of(context).is_some())
+}
+
+pub fn retain_primary(call: &mut Call, made: Out<CUcontext>, device: CUdevice) -> Outcome {
     opening(call, |call, started| {
-        call.forward()?;
-        // SAFETY: the driver has just stored a handle there.
-        let (handle, device) = (unsafe { call.read(0) }?, call.number(1) as i32);
-        let is_new = record::lock().device_of(handle).is_none();
-        if is_new {
+        let mut is_held = true;
+        current::forward_unless_cut(call, || {
+            is_held = false;
+            made.write(active_primary(device).ok_or(state::failing_code())?)
+        })?;
+        let handle = made.read()?;
+        if contexts::device_of(handle).is_none() {
             // SAFETY: the reference that was just taken keeps the context alive, or is given back.
-            unsafe {
+            let retain = unsafe {
                 reset::prove(handle, started)
-                    .inspect_err(|_| _ = cu!(cuDevicePrimaryCtxRelease_v2(device)))
-            }?;
-        }
-        let mut record = record::lock();
-        let primary = record.primaries.entry(device).or_default();
-        *primary =
-            record::Primary { handle, references: primary.references + 1, held: primary.held + 1 };
-        if is_new {
-            record.add_context(
-                Entry::new(Making::Primary(device), "context", call.tag()),
-                handle,
-                device,
-            );
+                    .inspect_err(|_| _ = cu_on_host!(cuDevicePrimaryCtxRelease_v2(device)))?;
+                move |made, _| cu!(cuDevicePrimaryCtxRetain(made, device))
+            };
+            note_context(call, call.recipe(0, retain), Kind::PrimaryContext, handle, device);
             // It stays current through a reset, which a restarted driver does not know.
-            if record.restarts > 0 {
+            if record::lock().restarts > 0 {
                 state::outdate_threads();
             }
         }
+        let mut record = record::lock();
+        let known = record.primaries.entry(device).or_default();
+        let (references, held) = (known.references + 1, known.held + u32::from(is_held));
+        *known = record::Primary { handle, references, held };
         Ok(())
     })
 }
 
 /// Passes on a call that ends `context`, and forgets all that the context had.
-fn ending(call: &mut Call, context: usize) -> Outcome {
+fn ending(call: &mut Call, context: CUcontext) -> Outcome {
     // The driver's call would wait too, but would not tell of a fault.
     // SAFETY: the context is alive.
-    let has_faulted = state::has(CUT)
-        || unsafe {
-            let _ = waits::for_context(call, context);
-            driver::in_context(context, || health::probe(call.function.name())).is_err()
-                && state::fault_code().is_some()
-        };
-    if has_faulted {
+    unsafe {
+        let _ = waits::until_idle(call, context);
+        let _ = contexts::within(context, || health::probe(call.name()));
+    }
+    if state::is_down() {
         suspects::name();
-        recovery::owe_reports(call.local, state::cut_code());
+        tracker::lock().lose(call.local, state::failing_code());
     }
-    let _changing = record::change_contexts();
-    pending::lock().forget_context(context);
-    drop(busy::await_queries());
-    waits::finish(Span::Context(context, Ticket::MAX));
-    let outcome = call.forward();
-    if !has_faulted && !state::has(CUT) {
-        outcome?;
-    } else {
+    let _changing = contexts::LIVES.write();
+    tracker::lock().forget_context(context);
+    captures::end_in(|its| its == context);
+    progress::finish(Span::Context(context, Ticket::MAX));
+    // The runtime learns from the driver that its context is gone, so this is made after a fault too.
+    let outcome = call.forward_despite_fault();
+    if state::is_down() {
         reset::owe_restart();
-        call.then = Then::Restart;
+        call.follow_up = FollowUp::Restart;
+    } else {
+        outcome?;
     }
-    record::lock().strike_key(Key::Handle(context));
-    graphs::lock().forget_context(context);
-    let memory = &mut *memory::lock();
-    memory.chunks.forget_context(&mut memory.store, context);
+    KINDS.iter().rev().for_each(|kind| kind.forget_context(context));
     state::untaint(|tainted| tainted == context);
     Ok(())
 }
 
-pub fn destroy(call: &mut Call) -> Outcome {
-    let context = call.word(0);
-    let is_own = |entry: &Entry| !matches!(entry.making, Making::Primary(_)) && !entry.is_lost();
+pub fn destroy(call: &mut Call, context: CUcontext) -> Outcome {
+    let is_own = |entry: &Entry| entry.kind != Kind::PrimaryContext && !entry.is_lost();
     let is_known = record::lock().get(Key::Handle(context)).is_some_and(is_own);
-    if is_known { ending(call, context) } else { objects::destroy(call, 0) }?;
+    if is_known { ending(call, context) } else { objects::destroy(call, context) }?;
     call.local.contexts.borrow_mut().pop_if(|top| *top == context);
     Ok(())
 }
 
-/// The device's primary context, if it is active.
-fn active_primary(device: i32) -> Option<usize> {
-    let record = record::lock();
-    record.primaries.get(&device).map(|it| it.handle).filter(|&it| record.device_of(it).is_some())
+fn flags_key(device: CUdevice) -> Key {
+    Key::Setting(Function::cuDevicePrimaryCtxSetFlags_v2, 0, 0, [device as u32, 0])
 }
 
-fn end_primary(call: &mut Call, device: i32) -> Outcome {
+pub fn reset_primary(call: &mut Call, device: CUdevice) -> Outcome {
     match active_primary(device) {
         Some(context) => ending(call, context)?,
-        None => objects::forgive(call.forward())?,
+        None => call.forward_release()?,
     }
     record::lock().strike_key(flags_key(device));
     Ok(())
 }
 
-pub fn reset_primary(call: &mut Call) -> Outcome {
-    end_primary(call, call.number(0) as i32)
-}
-
-pub fn release_primary(call: &mut Call) -> Outcome {
-    let device = call.number(0) as i32;
+pub fn release_primary(call: &mut Call, device: CUdevice) -> Outcome {
     let mut record = record::lock();
     let Some(primary) = record.primaries.get_mut(&device).filter(|it| it.references > 0) else {
         drop(record);
-        return objects::forgive(call.forward());
+        return call.forward_release();
     };
     primary.references -= 1;
     if primary.held <= primary.references {
@@ -192,114 +205,71 @@ pub fn release_primary(call: &mut Call) -> Outcome {
     primary.held -= 1;
     let is_last = primary.references == 0;
     drop(record);
-    if is_last { end_primary(call, device) } else { objects::forgive(call.forward()) }
+    match is_last {
+        true => reset_primary(call, device),
+        false => call
+            .forward_despite_fault()
+            .or_else(|it| if call.is_fault(it.code) { Ok(()) } else { Err(it) }),
+    }
 }
 
-fn flags_key(device: i32) -> Key {
-    Key::Setting(Function::cuDevicePrimaryCtxSetFlags_v2 as usize, 0, 0, (device as usize) << 32)
-}
-
-pub fn set_primary_flags(call: &mut Call) -> Outcome {
+pub fn set_primary_flags(call: &Call, device: CUdevice, flags: u32) -> Outcome {
     call.forward()?;
-    let recorded =
-        Recorded::new(Function::cuDevicePrimaryCtxSetFlags_v2, call.arguments, Output::Nothing);
-    objects::note_setting(call, recorded, Life::Process, [call.number(0), 0]);
+    // SAFETY: both are plain numbers.
+    let set = move |_, _| unsafe { cu!(cuDevicePrimaryCtxSetFlags_v2(device, flags)) };
+    let mut record = record::lock();
+    // It keeps its place among the entries, since older drivers take flags only before the context.
+    match record.get_mut(flags_key(device)) {
+        Some(entry) => {
+            (entry.making, entry.kind) = (Making::Call(call.recipe(0, set)), Kind::Flags(flags))
+        }
+        None => {
+            drop(record);
+            objects::note_keyed(call, flags_key(device), Kind::Flags(flags), Life::Process, 0, set);
+        }
+    }
     Ok(())
 }
 
-pub fn enable_peer(call: &mut Call) -> Outcome {
-    call.forward()?;
-    let (reader, owner) = (driver::current_context(), call.word(0));
-    let recorded = objects::recorded(call, Output::Nothing, None);
-    let mut record = record::lock();
-    let mut entry = objects::entry(&record, call, recorded, "", Life::Context);
-    entry.owners.extend(record.find(Key::Handle(owner)));
-    entry.keys.push(peer_key(reader, owner));
-    record.add(entry);
-    let device = record.device_of(reader);
-    drop(record);
-    device.map_or(Ok(()), |device| memory::lock().chunks.add_peer(reader, device, owner))
+pub fn get_primary_state(
+    call: &Call,
+    device: CUdevice,
+    flags: Out<u32>,
+    is_active: Out<i32>,
+) -> Outcome {
+    current::forward_unless_cut(call, || {
+        let known = record::lock().get(flags_key(device)).map(|entry| entry.kind);
+        flags.write(if let Some(Kind::Flags(flags)) = known { flags } else { 0 })?;
+        is_active.write(active_primary(device).is_some().into())
+    })
 }
 
-pub fn disable_peer(call: &mut Call) -> Outcome {
-    let (reader, owner) = (call.local.context(), call.word(0));
+fn peer_key(reader: CUcontext, owner: CUcontext) -> Key {
+    Key::Setting(Function::cuCtxEnablePeerAccess, owner, reader, [0, 0])
+}
+
+pub fn enable_peer(
+    call: &Call,
+    owner: CUcontext,
+    enable: impl Fn(CUcontext) -> Outcome + Send + Sync + 'static,
+) -> Outcome {
+    call.forward()?;
+    let reader = call.context();
+    objects::note_keyed(
+        call,
+        peer_key(reader, owner),
+        Kind::Detail,
+        Life::Context,
+        owner,
+        move |_, owner| enable(owner),
+    );
+    contexts::device_of(reader)
+        .map_or(Ok(()), |device| memory::lock().chunks.add_peer(reader, device, owner))
+}
+
+pub fn disable_peer(call: &Call, owner: CUcontext) -> Outcome {
+    let reader = call.local.context();
     objects::release(call, peer_key(reader, owner))?;
     memory::lock().chunks.remove_peer(reader, owner);
-    Ok(())
-}
-
-fn peer_key(reader: usize, owner: usize) -> Key {
-    Key::Setting(Function::cuCtxEnablePeerAccess as usize, owner, reader, 0)
-}
-
-// These work in a context that has faulted, and programs rely on that as they clean up. While the
-// driver is cut off, they are answered from what the drop-in knows.
-
-#[inline]
-fn forward_or(call: &mut Call, answer: impl FnOnce(&Call) -> Outcome) -> Outcome {
-    if state::has(CUT) { answer(call) } else { call.forward_to_host() }
-}
-
-pub fn get_current(call: &mut Call) -> Outcome {
-    // SAFETY: the argument is where the handle goes.
-    forward_or(call, |call| unsafe { call.write(0, call.local.context()) })
-}
-
-pub fn set_current(call: &mut Call) -> Outcome {
-    forward_or(call, |_| Ok(()))?;
-    let mut contexts = call.local.contexts.borrow_mut();
-    contexts.pop();
-    contexts.extend(Some(call.word(0)).filter(|&context| context != 0));
-    Ok(())
-}
-
-pub fn push_current(call: &mut Call) -> Outcome {
-    forward_or(call, |_| Ok(()))?;
-    call.local.contexts.borrow_mut().push(call.word(0));
-    Ok(())
-}
-
-pub fn pop_current(call: &mut Call) -> Outcome {
-    // SAFETY: the argument is null or where the handle goes.
-    forward_or(call, |call| unsafe { call.write(0, call.local.context()) }.or(Ok(())))?;
-    call.local.contexts.borrow_mut().pop();
-    Ok(())
-}
-
-/// `named` is the argument that may name another context than the current one.
-pub fn get_device(call: &mut Call, named: Option<usize>) -> Outcome {
-    forward_or(call, |call| {
-        let device =
-            record::lock().device_of(context_in(call, named)).ok_or(Code::INVALID_CONTEXT)?;
-        // SAFETY: the first argument is where the device goes.
-        unsafe { call.write(0, device) }
-    })
-}
-
-pub fn context_in(call: &Call, named: Option<usize>) -> usize {
-    named.map(|at| call.word(at)).filter(|&it| it != 0).unwrap_or_else(|| call.local.context())
-}
-
-pub fn get_primary_state(call: &mut Call) -> Outcome {
-    forward_or(call, |call| {
-        let device = call.number(0) as i32;
-        let flags = match record::lock().get(flags_key(device)).map(|entry| &entry.making) {
-            Some(Making::Call(recorded)) => recorded.arguments.words[1] as u32,
-            _ => 0,
-        };
-        // SAFETY: the arguments are where the two answers go.
-        unsafe {
-            call.write(1, flags).and(call.write(2, i32::from(active_primary(device).is_some())))
-        }
-    })
-}
-
-pub fn exchange_capture_mode(call: &mut Call) -> Outcome {
-    // SAFETY: the argument points to the new mode, and receives the old one.
-    unsafe {
-        let mode = call.read(0)?;
-        forward_or(call, |call| call.write(0, call.local.capture_mode.get()))?;
-        call.local.capture_mode.set(mode);
-    }
     Ok(())
 }

@@ -1,155 +1,148 @@
 //! Following what a program does to its graphs: after each change, what it touched is read again.
 
-use super::objects;
-use crate::call::Call;
-use crate::driver::{self, Arguments, Outcome};
-use crate::function::Function;
-use crate::graphs::node::{self, Node, Work};
-use crate::graphs::{self, Nodes};
-use relight_sys::drop_in_types::*;
+use super::call::Call;
+use crate::carried::code;
+use crate::carried::graphs::known;
+use crate::carried::graphs::node::{self, Node, Nodes, Work};
+use crate::driver::types::*;
+use crate::driver::{Outcome, state};
+use crate::fault::suspects;
 use std::sync::Arc;
 
-/// Notes the graph whose handle the driver has stored through argument `out`.
-pub fn note_graph(call: &Call, out: usize) -> Outcome {
-    // SAFETY: the driver has just stored a live graph there.
-    let (graph, nodes) = unsafe { call.read(out).map(|graph| (graph, node::read_graph(graph))) }?;
-    graphs::lock().note_graph(graph, driver::current_context(), nodes);
+/// Reads all of a graph that the driver has just made or filled.
+pub fn read_graph(call: &Call, graph: CUgraph) {
+    // SAFETY: the graph is alive.
+    let nodes = unsafe { node::read_graph(graph) };
+    known::lock().note_graph(graph, call.context(), nodes);
+}
+
+pub fn create(call: &Call, made: Out<CUgraph>) -> Outcome {
+    call.forward()?;
+    read_graph(call, made.read()?);
     Ok(())
 }
 
-pub fn create(call: &mut Call) -> Outcome {
-    call.forward()?;
-    note_graph(call, 0)
-}
-
-pub fn destroy(call: &mut Call) -> Outcome {
+pub fn destroy(call: &Call, graph: CUgraph) -> Outcome {
     // It is taken out first, since another thread may be given its handle at once.
-    let mut graphs = graphs::lock();
-    let is_gone = graphs.graphs.get(&call.word(0)).is_some_and(|graph| graph.object.is_gone());
-    graphs.forget_graph(call.word(0));
+    let mut graphs = known::lock();
+    let is_gone = graphs.graphs.get(&graph).is_some_and(|graph| graph.object.is_gone());
+    graphs.forget_graph(graph);
     drop(graphs);
-    if is_gone { Ok(()) } else { objects::forgive(call.forward()) }
+    if is_gone { Ok(()) } else { call.forward_release() }
 }
 
 /// Reads a node of `graph` again. A graph that is still being captured is read when that ends.
-fn read_node(graph: usize, node: usize) {
-    if graphs::lock().graphs.contains_key(&graph) {
+fn read_node(graph: CUgraph, node: CUgraphNode) {
+    if known::lock().graphs.contains_key(&graph) {
         // SAFETY: the driver has just accepted or made the node.
         let node = unsafe { Node::read(node) };
-        graphs::lock().note_node(graph, node);
+        known::lock().note_node(graph, node);
     }
 }
 
-pub fn add_node(call: &mut Call) -> Outcome {
+pub fn add_node(call: &Call, made: Out<CUgraphNode>, graph: CUgraph) -> Outcome {
     call.forward()?;
-    // SAFETY: the driver has just stored a node there.
-    read_node(call.word(1), unsafe { call.read(0) }?);
+    read_node(graph, made.read()?);
     Ok(())
 }
 
-fn home_of(node: usize) -> usize {
-    graphs::lock().homes.get(&node).map_or(0, |home| home.0)
+fn home_of(node: CUgraphNode) -> CUgraph {
+    known::lock().homes.get(&node).map_or(0, |home| home.0)
 }
 
-pub fn change_node(call: &mut Call) -> Outcome {
+pub fn change_node(call: &Call, node: CUgraphNode) -> Outcome {
     call.forward()?;
-    read_node(home_of(call.word(0)), call.word(0));
+    read_node(home_of(node), node);
     Ok(())
 }
 
-pub fn destroy_node(call: &mut Call) -> Outcome {
-    objects::forgive(call.forward())?;
-    graphs::lock().forget_node(call.word(0));
+pub fn destroy_node(call: &Call, node: CUgraphNode) -> Outcome {
+    call.forward_release()?;
+    known::lock().forget_node(node);
     Ok(())
 }
 
-/// `count` is the argument that says how many edges there are.
-pub fn change_edges(call: &mut Call, count: usize) -> Outcome {
+/// `ends` are the nodes that the edges lead to.
+pub fn change_edges(call: &Call, graph: CUgraph, ends: &[CUgraphNode]) -> Outcome {
     call.forward()?;
-    // SAFETY: the driver has just read the list of the nodes that the edges lead to.
-    unsafe { call.list(2, call.word(count)) }
-        .iter()
-        .for_each(|&node| read_node(call.word(0), node));
+    ends.iter().for_each(|&node| read_node(graph, node));
     Ok(())
 }
 
 /// The program can change a child graph through its handle, unseen.
-pub fn open_child(call: &mut Call) -> Outcome {
+pub fn open_child(call: &Call, node: CUgraphNode) -> Outcome {
     call.forward()?;
-    let home = home_of(call.word(0));
-    if let Some(graph) = graphs::lock().graphs.get_mut(&home) {
+    let home = home_of(node);
+    if let Some(graph) = known::lock().graphs.get_mut(&home) {
         graph.object.give_up("a graph whose child graph the program has a handle of");
     }
     Ok(())
 }
 
-/// # Safety
-/// The graph must be alive.
-unsafe fn nodes_of(graph: usize) -> Outcome<Nodes> {
-    let known = graphs::lock().nodes_of(graph);
-    // SAFETY: passed on to the caller.
+/// The graph must be one that the driver has just read.
+fn nodes_of(graph: CUgraph) -> Outcome<Nodes> {
+    let known = known::lock().nodes_of(graph);
+    // SAFETY: the graph is alive.
     known.map_or_else(|| unsafe { node::read_graph(graph) }, Ok)
 }
 
-pub fn instantiate(call: &mut Call, flags: u64) -> Outcome {
+pub fn instantiate(call: &Call, made: Out<CUgraphExec>, graph: CUgraph, flags: u64) -> Outcome {
     call.forward()?;
-    // SAFETY: the driver has just read the graph, and stored a handle.
-    let (handle, nodes) = unsafe { (call.read(0)?, nodes_of(call.word(1))) };
-    let mut graphs = graphs::lock();
+    let (handle, nodes) = (made.read()?, nodes_of(graph));
     let kept_flags = flags & !u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD);
-    let object =
-        graphs.note_executable(handle, driver::current_context(), call.word(1), kept_flags, nodes);
+    let mut graphs = known::lock();
+    let object = graphs.note_executable(handle, call.context(), graph, kept_flags, nodes);
     if flags & u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0 {
         object.give_up("a graph that kernels can launch");
     }
     Ok(())
 }
 
-pub fn instantiate_with_parameters(call: &mut Call) -> Outcome {
-    // SAFETY: the third argument points to a structure that begins with the flags.
-    instantiate(call, unsafe { call.read(2) }?)
+pub fn destroy_executable(call: &Call, graph: CUgraphExec) -> Outcome {
+    if state::is_down() {
+        suspects::name();
+    }
+    code::forget_launched(graph);
+    let known = known::lock().executables.remove(&graph);
+    if known.is_some_and(|it| it.object.is_gone()) { Ok(()) } else { call.forward_release() }
 }
 
-pub fn destroy_executable(call: &mut Call) -> Outcome {
-    if crate::state::fault_code().is_some() {
-        crate::suspects::name();
-    }
-    let known = graphs::lock().executables.remove(&call.word(0));
-    if known.is_some_and(|it| it.object.is_gone()) {
-        Ok(())
-    } else {
-        objects::forgive(call.forward())
-    }
-}
-
-pub fn update(call: &mut Call) -> Outcome {
+pub fn update(call: &Call, graph: CUgraphExec, source: CUgraph) -> Outcome {
     call.forward()?;
-    // SAFETY: the driver has just read the graph.
-    let nodes = unsafe { nodes_of(call.word(1)) };
-    graphs::lock().note_update(call.word(0), nodes);
+    let nodes = nodes_of(source);
+    known::lock().note_update(graph, nodes);
+    code::forget_launched(graph);
     Ok(())
 }
 
 /// A call that gives a node of an executable graph new parameters, which the driver cannot be asked
-/// for. They are read from a node that the function `add` makes of them in a scratch graph.
-pub fn update_node(call: &mut Call, add: Function) -> Outcome {
+/// for. They are read from the node that `add` makes of them in a scratch graph.
+pub fn update_node(
+    call: &Call,
+    graph: CUgraphExec,
+    node: CUgraphNode,
+    add: impl FnOnce(Out<CUgraphNode>, CUgraph) -> Outcome,
+) -> Outcome {
     call.forward()?;
-    let (mut scratch, mut node) = (0usize, 0usize);
-    // SAFETY: `add` takes the same parameters, after a place for the node, a graph and no edges.
+    let (mut scratch, mut added) = (0usize, 0usize);
+    // SAFETY: the pointer is to a live word, and the graph and its node are ours.
     let work = unsafe {
         cu!(cuGraphCreate(&mut scratch, 0)).and_then(|()| {
-            let arguments =
-                Arguments::of(&[&raw mut node as usize, scratch, 0, 0, call.word(2), call.word(3)]);
-            let work = driver::call(add, &arguments).and_then(|()| Work::read(node));
+            let work = add((&mut added).pass(), scratch).and_then(|()| Work::read(added));
             cu!(cuGraphDestroy(scratch)).and(work)
         })
     };
-    let mut graphs = graphs::lock();
-    let Some(executable) = graphs.changeable(call.word(0)) else { return Ok(()) };
-    match (executable.nodes.iter_mut().find(|node| node.handle == call.word(1)), work) {
+    let mut graphs = known::lock();
+    let Some(executable) = graphs.changeable(graph) else { return Ok(()) };
+    match (executable.nodes.iter_mut().find(|known| known.handle == node), work) {
         (Some(node), Ok(mut work)) => {
-            if let (Work::Kernel(old), Work::Kernel(new)) = (&node.work, &mut work) {
-                new.attributes.clone_from(&old.attributes);
+            match (&node.work, &mut work) {
+                (Work::Kernel(old), Work::Kernel(new)) => {
+                    new.attributes.clone_from(&old.attributes);
+                    (new.needed.handle != old.needed.handle).then(|| code::forget_launched(graph));
+                }
+                (_, Work::Child(_)) => code::forget_launched(graph),
+                _ => {}
             }
             Arc::make_mut(node).work = work;
         }
@@ -158,11 +151,16 @@ pub fn update_node(call: &mut Call, add: Function) -> Outcome {
     Ok(())
 }
 
-pub fn enable_node(call: &mut Call) -> Outcome {
+pub fn enable_node(
+    call: &Call,
+    graph: CUgraphExec,
+    node: CUgraphNode,
+    is_enabled: bool,
+) -> Outcome {
     call.forward()?;
-    if let Some(executable) = graphs::lock().changeable(call.word(0)) {
-        executable.disabled.retain(|&node| node != call.word(1));
-        executable.disabled.extend((call.number(2) == 0).then(|| call.word(1)));
+    if let Some(executable) = known::lock().changeable(graph) {
+        executable.disabled.retain(|&known| known != node);
+        executable.disabled.extend((!is_enabled).then_some(node));
     }
     Ok(())
 }

@@ -1,21 +1,20 @@
 //! Copying the image and the options of a module or a library, which need not outlast the call.
 
-use crate::call::Call;
-use crate::record::Recorded;
+use crate::driver::types::*;
 use object::LittleEndian as Le;
 use object::elf::{ELFMAG, FileHeader64, SHT_NOBITS, SectionHeader64};
-use relight_sys::drop_in_types::*;
 use relight_sys::tile_ir;
 use relight_sys::types::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES;
 use std::ffi::CStr;
+use std::sync::Arc;
 
 /// The first words of a fat binary and of its wrapper, from the toolkit's `fatbinary_section.h`.
 const FAT_BINARY: [u8; 4] = 0xBA55_ED50_u32.to_le_bytes();
 const WRAPPER: [u8; 4] = 0x4662_43B1_u32.to_le_bytes();
 const TILE_IR: [u8; 4] = *tile_ir::MAGIC.first_chunk().unwrap();
 
-/// Says what stands in the way of a copy.
-pub type Copying = Result<(), &'static str>;
+/// A copy, or what stands in the way of one.
+pub type Copying<T> = Result<T, &'static str>;
 
 /// The length of an image, which the driver's functions are not told.
 ///
@@ -71,91 +70,136 @@ pub fn is_whole(file: &[u8]) -> bool {
     }
 }
 
-/// Makes the second argument point to a copy of its image.
-///
-/// # Safety
-/// The driver must have accepted it.
-pub unsafe fn keep_image(recorded: &mut Recorded) -> Copying {
-    let start = recorded.arguments.words[1];
-    // SAFETY: passed on to the caller.
-    unsafe {
-        let mut copy = |start: usize| {
-            let length = length_of(start as _).ok_or("an image whose length cannot be told")?;
-            Ok(recorded.copy(std::slice::from_raw_parts(start as *const u8, length)))
-        };
-        if (start as *const [u8; 4]).read() != WRAPPER {
-            recorded.arguments.words[1] = copy(start)?;
-        // A later version of the wrapper lists more images. Only the linker makes those, as data
-        // of the program that unloads them before it goes.
-        } else if let [head, image, _] = (start as *const [usize; 3]).read_unaligned()
-            && head >> 32 == 1
-        {
-            let wrapper = [head, copy(image)?, 0];
-            recorded.keep(1, &wrapper);
-        }
-    }
-    Ok(())
+/// An aligned copy of `bytes`, followed by zeros.
+fn aligned(bytes: &[u8]) -> Box<[u64]> {
+    let mut copy = vec![0u64; bytes.len() / 8 + 1].into_boxed_slice();
+    // SAFETY: the copy is longer than the bytes.
+    unsafe { copy.as_mut_ptr().cast::<u8>().copy_from(bytes.as_ptr(), bytes.len()) };
+    copy
 }
 
-/// The arguments that hold a list of options: their names, their values and their count.
-#[derive(Clone, Copy)]
+/// An image that lasts for as long as its code is loaded.
+pub struct Image {
+    start: Pointer,
+    _copies: Vec<Box<[u64]>>,
+}
+
+impl Image {
+    /// One that the program has promised to keep.
+    pub fn borrowed(start: Pointer) -> Image {
+        Image { start, _copies: Vec::new() }
+    }
+
+    /// # Safety
+    /// The driver must have accepted the image.
+    pub unsafe fn copy(start: Pointer) -> Copying<Image> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            let copy = |start: usize| {
+                let length = length_of(start as _).ok_or("an image whose length cannot be told")?;
+                Ok(aligned(std::slice::from_raw_parts(start as *const u8, length)))
+            };
+            let copies = if (start.0 as *const [u8; 4]).read() != WRAPPER {
+                vec![copy(start.0)?]
+            // A later version of the wrapper lists more images. Only the linker makes those, as data
+            // of the program that unloads them before it goes.
+            } else if let [head, image, _] = (start.0 as *const [u64; 3]).read_unaligned()
+                && head >> 32 == 1
+            {
+                let image = copy(image as usize)?;
+                vec![[head, image.as_ptr() as u64, 0].into(), image]
+            } else {
+                return Ok(Image::borrowed(start));
+            };
+            Ok(Image { start: Pointer(copies[0].as_ptr() as usize), _copies: copies })
+        }
+    }
+
+    pub fn start(&self) -> Pointer {
+        self.start
+    }
+}
+
+/// The options of a load as the driver takes them: their names, their values and their count.
+pub type Listed = (In<u32>, In<Pointer>, u32);
+
+/// A copy of a list of options.
+#[derive(Clone, Default)]
 pub struct Options {
-    pub names: usize,
-    pub values: usize,
-    pub count: usize,
+    names: Vec<u32>,
+    /// A list of values may be null where no option needs one.
+    values: Option<Vec<Pointer>>,
+    table: Option<Arc<[usize; 4]>>,
 }
 
 impl Options {
-    /// A list of values may be null where no option needs one.
+    /// This must come before the call, since the driver writes to some values.
     ///
     /// # Safety
-    /// The call must have these arguments.
-    pub unsafe fn read(self, call: &Call) -> Vec<(u32, usize)> {
-        let count = call.number(self.count) as usize;
+    /// Each list must be null or have `count` items.
+    pub unsafe fn read(names: In<u32>, values: In<Pointer>, count: u32) -> Options {
         // SAFETY: passed on to the caller.
-        let (names, values) =
-            unsafe { (call.list::<u32>(self.names, count), call.list(self.values, count)) };
-        names.iter().copied().zip(values.iter().copied().chain(std::iter::repeat(0))).collect()
-    }
-
-    fn keep(self, recorded: &mut Recorded, options: Vec<(u32, usize)>) {
-        let (names, values): (Vec<_>, Vec<_>) = options.into_iter().unzip();
-        recorded.keep(self.names, &names);
-        if recorded.arguments.words[self.values] != 0 {
-            recorded.keep(self.values, &values);
+        let (names, listed) = unsafe { (names.list(count as usize), values.list(count as usize)) };
+        Options {
+            names: names.into(),
+            values: (!values.is_null()).then(|| listed.into()),
+            table: None,
         }
-        recorded.arguments.words[self.count] = names.len();
     }
 
-    /// Keeps the compiler's options, but for those that ask for a log or a time.
-    pub fn keep_for_compiler(
-        self,
-        recorded: &mut Recorded,
-        mut options: Vec<(u32, usize)>,
-    ) -> Copying {
+    fn value_of(&mut self, name: u32) -> Option<&mut Pointer> {
+        let at = self.names.iter().position(|&known| known == name)?;
+        self.values.as_mut()?.get_mut(at).filter(|value| value.0 != 0)
+    }
+
+    /// Takes out the options that `is_unwanted` picks by name.
+    pub fn without(mut self, is_unwanted: impl Fn(u32) -> bool) -> Options {
+        let mut names = self.names.iter();
+        self.values
+            .iter_mut()
+            .for_each(|it| it.retain(|_| names.next().is_some_and(|&it| !is_unwanted(it))));
+        self.names.retain(|&name| !is_unwanted(name));
+        self
+    }
+
+    /// Whether the program promises to keep a library's image for as long as the library.
+    pub fn preserves_image(&mut self) -> bool {
+        self.value_of(CU_LIBRARY_BINARY_IS_PRESERVED).is_some()
+    }
+
+    /// The compiler's options for a replay, which asks for no log and no time.
+    pub fn for_compiler(self) -> Copying<Options> {
         let lists = [
             CU_JIT_GLOBAL_SYMBOL_NAMES,
             CU_JIT_REFERENCED_KERNEL_NAMES,
             CU_JIT_REFERENCED_VARIABLE_NAMES,
         ];
-        if options.iter().any(|option| lists.contains(&option.0)) {
+        if self.names.iter().any(|name| lists.contains(name)) {
             return Err("code that was compiled with a list of symbols");
         }
-        options
-            .retain(|it| !(CU_JIT_WALL_TIME..=CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES).contains(&it.0));
-        self.keep(recorded, options);
-        Ok(())
+        Ok(self.without(|name| {
+            (CU_JIT_WALL_TIME..=CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES).contains(&name)
+        }))
     }
 
+    /// A library's own options for a replay.
+    ///
     /// # Safety
-    /// The driver must have accepted the options.
-    pub unsafe fn keep_for_library(self, recorded: &mut Recorded, mut options: Vec<(u32, usize)>) {
-        for (name, value) in &mut options {
-            if *name == CU_LIBRARY_HOST_UNIVERSAL_FUNCTION_AND_DATA_TABLE && *value != 0 {
-                // SAFETY: that option's value points to two addresses and two sizes.
-                *value = recorded.copy(&unsafe { (*value as *const [usize; 4]).read() });
-            }
-        }
-        self.keep(recorded, options);
+    /// The driver must have accepted them.
+    pub unsafe fn for_library(mut self) -> Options {
+        let keep = |value: &mut Pointer| {
+            // SAFETY: that option's value points to two addresses and two sizes.
+            let table = Arc::new(unsafe { (value.0 as *const [usize; 4]).read() });
+            *value = (&*table).pass();
+            table
+        };
+        self.table = self.value_of(CU_LIBRARY_HOST_UNIVERSAL_FUNCTION_AND_DATA_TABLE).map(keep);
+        self
+    }
+
+    /// The result points into this value, which the driver may change.
+    pub fn listed(&mut self) -> Listed {
+        let values = self.values.as_mut().map_or(In::NULL, |values| (&mut values[..]).pass());
+        ((&self.names[..]).pass(), values, self.names.len() as u32)
     }
 }

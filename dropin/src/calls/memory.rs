@@ -1,40 +1,34 @@
 //! Allocating and freeing device memory and pinned memory, and registering the program's own.
 
-use super::objects::{self, Life};
-use super::{losses, waits};
-use crate::call::Call;
-use crate::driver::{self, Outcome};
-use crate::memory::chunks::{self, Allocation, Owner};
-use crate::memory::store::Device;
-use crate::memory::{self, Memory};
-use crate::record::{self, Key, Output};
-use crate::{health, pending, state};
+use super::call::Call;
+use super::{losses, objects, waits};
+use crate::carried::memory::chunks::{self, Allocation, Owner};
+use crate::carried::memory::store::Device;
+use crate::carried::memory::{self, Memory};
+use crate::carried::record::{self, Key, Kind, Life};
+use crate::driver::settings::SETTINGS;
+use crate::driver::types::*;
+use crate::driver::{Outcome, api, contexts};
+use crate::work::captures;
 use relight::Code;
-use relight_sys::drop_in_types::*;
 
-/// The context, with its device, unless its memory is left to the driver.
-pub fn kept_in(call: &Call, context: usize) -> Outcome<Option<(usize, Device)>> {
-    // The driver's allocations fail in a context that has faulted, and ours need none.
-    if state::fault_code().is_some() {
-        health::probe(call.function.name())?;
-    }
-    let device = record::lock().device_of(context);
-    Ok(device.and_then(|device| Some((context, memory::lock().store.device(device)?))))
+/// How to make memory in `context`, unless that is left to the driver.
+pub fn kept_in(context: CUcontext) -> Option<Device> {
+    let device = contexts::device_of(context)?;
+    memory::lock().store.device(device)
 }
 
 /// Tries once more if the device is full, with what pools and deferred frees can give back.
 pub fn making_room(
-    call: &mut Call,
-    context: usize,
+    call: &Call,
+    context: CUcontext,
     allocate: impl Fn(&mut Memory) -> Outcome<usize>,
 ) -> Outcome<usize> {
     let first = allocate(&mut memory::lock());
-    if !first.is_err_and(|failure| failure.code == Code::OUT_OF_MEMORY) || pending::captures() > 0 {
+    if !first.is_err_and(|failure| failure.code == Code::OUT_OF_MEMORY) || captures::count() > 0 {
         return first;
     }
-    let has_spare =
-        |memory: &Memory| memory::pools::are_used() || !memory.chunks.deferred.is_empty();
-    if !has_spare(&memory::lock()) {
+    if !memory::pools::are_used() && memory::lock().chunks.deferred.is_empty() {
         return first;
     }
     free_when_idle(call, context, None)?;
@@ -43,64 +37,68 @@ pub fn making_room(
     allocate(memory)
 }
 
-fn allocate_bytes(call: &mut Call, bytes: usize) -> Outcome<bool> {
-    let kept = if bytes == 0 || call.word(0) == 0 {
-        None
-    } else {
-        kept_in(call, driver::current_context())?
+/// Returns whether the memory is kept. A request that is not valid goes to the driver, which says
+/// what is wrong with it.
+fn allocate_bytes(call: &Call, made: Out<CUdeviceptr>, bytes: usize) -> Outcome<bool> {
+    let context = call.context();
+    let Some(device) = kept_in(context).filter(|_| bytes > 0 && !made.is_null()) else {
+        return losses::make_memory(call, losses::DRIVERS_MEMORY, made).map(|()| false);
     };
-    let Some((context, device)) = kept else {
-        return losses::make_memory(call, losses::DRIVERS_MEMORY).map(|()| false);
-    };
-    let address =
-        making_room(call, context, |it| it.chunks.allocate(&mut it.store, context, device, bytes))?;
-    // SAFETY: the first argument is where the address goes.
-    unsafe { call.write(0, address) }.map(|()| true)
+    let owner = Owner::Context(context);
+    made.write(making_room(call, context, |it| {
+        it.chunks.allocate(&mut it.store, owner, device, bytes)
+    })?)?;
+    Ok(true)
 }
 
-pub fn allocate(call: &mut Call) -> Outcome {
-    allocate_bytes(call, call.word(1)).map(drop)
+pub fn allocate(call: &Call, made: Out<CUdeviceptr>, bytes: usize) -> Outcome {
+    allocate_bytes(call, made, bytes).map(drop)
 }
 
-pub fn allocate_pitched(call: &mut Call) -> Outcome {
-    let pitch = chunks::round_up(call.word(2), chunks::ALIGNMENT)?;
-    // With zero bytes the call goes to the driver, which says what is wrong with it.
-    let is_valid = [4, 8, 16].contains(&call.number(4)) && call.word(1) != 0;
-    if allocate_bytes(call, if is_valid { pitch.saturating_mul(call.word(3)) } else { 0 })? {
-        // SAFETY: the second argument is where the pitch goes.
-        unsafe { call.write(1, pitch) }?;
-    }
-    Ok(())
+pub fn allocate_pitched(
+    call: &Call,
+    made: Out<CUdeviceptr>,
+    pitch: Out<usize>,
+    [width, height]: [usize; 2],
+    element: u32,
+) -> Outcome {
+    let row = chunks::round_up(width, chunks::ALIGNMENT)?;
+    let is_valid = [4, 8, 16].contains(&element) && !pitch.is_null();
+    let is_kept =
+        allocate_bytes(call, made, if is_valid { row.saturating_mul(height) } else { 0 })?;
+    if is_kept { pitch.write(row) } else { Ok(()) }
 }
 
-/// Whether registered memory has the same address on the device, and so keeps it.
-fn shares_addresses(device: i32) -> bool {
-    driver::attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, device) != 0
+/// Whether registered memory has the same address on the context's device, and so keeps it.
+fn shares_addresses(context: CUcontext) -> bool {
+    let which = CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+    contexts::device_of(context).is_some_and(|device| api::attribute(which, device) != 0)
 }
 
-pub fn allocate_pinned(call: &mut Call, flags: u32) -> Outcome {
+pub fn allocate_pinned(call: &Call, made: Out<usize>, bytes: usize, flags: u32) -> Outcome {
     const KNOWN_FLAGS: u32 = 0b111;
-    let is_valid = call.word(0) != 0 && call.word(1) != 0 && flags & !KNOWN_FLAGS == 0;
-    let kept = if is_valid { kept_in(call, driver::current_context())? } else { None };
-    let Some((context, _)) =
-        kept.filter(|(_, device)| shares_addresses(device.properties.location.id))
-    else {
-        return losses::make_memory(call, losses::DRIVERS_MEMORY);
-    };
-    let address =
-        memory::lock().chunks.allocate_pinned(Owner::Pinned(context, flags), call.word(1))?;
-    // SAFETY: the first argument is where the address goes.
-    unsafe { call.write(0, address) }
+    let (context, is_valid) =
+        (call.context(), !made.is_null() && bytes > 0 && flags & !KNOWN_FLAGS == 0);
+    if !is_valid || SETTINGS.plain_memory || !shares_addresses(context) {
+        return losses::make_memory(call, losses::DRIVERS_MEMORY, made);
+    }
+    let allocate = || memory::lock().chunks.allocate_pinned(Owner::Pinned(context, flags), bytes);
+    // This call may be the first to meet a fault, after which it pins nothing.
+    made.write(
+        allocate().or_else(
+            |failure| if call.is_fault(failure.code) { allocate() } else { Err(failure) },
+        )?,
+    )
 }
 
 /// Waits for `context` as the driver's frees do, and then frees `allocation` and what was deferred.
 /// It is freed after a fault too, when nothing more will run.
-fn free_when_idle(call: &mut Call, context: usize, allocation: Option<Allocation>) -> Outcome {
+fn free_when_idle(call: &Call, context: CUcontext, allocation: Option<Allocation>) -> Outcome {
     let is_its = |it: &mut Allocation| it.owner.context() == Some(context);
     let deferred: Vec<_> = memory::lock().chunks.deferred.extract_if(.., is_its).collect();
     // SAFETY: a context's allocations are forgotten when it goes.
-    let idle = unsafe { waits::for_context(call, context) };
-    let is_safe = objects::forgive(idle).is_ok();
+    let idle = unsafe { waits::until_idle(call, context) };
+    let is_safe = idle.err().is_none_or(|failure| call.is_fault(failure.code));
     let memory = &mut *memory::lock();
     for allocation in deferred.into_iter().chain(allocation) {
         match is_safe {
@@ -111,9 +109,9 @@ fn free_when_idle(call: &mut Call, context: usize, allocation: Option<Allocation
     idle
 }
 
-/// Takes the allocation that the call's first argument is the start of, if that is kept memory.
-pub fn take_allocation(call: &Call, is_pinned: bool) -> Outcome<Option<Allocation>> {
-    let (address, mut memory) = (call.word(0), memory::lock());
+/// Takes the allocation that begins at `address`, if that is kept memory.
+pub fn take_allocation(address: usize, is_pinned: bool) -> Outcome<Option<Allocation>> {
+    let mut memory = memory::lock();
     let is_right =
         |it: Allocation| it.start == address && matches!(it.owner, Owner::Pinned(..)) == is_pinned;
     match memory.chunks.find(address) {
@@ -123,54 +121,54 @@ pub fn take_allocation(call: &Call, is_pinned: bool) -> Outcome<Option<Allocatio
 }
 
 /// Frees an allocation that has been taken.
-pub fn free_taken(call: &mut Call, allocation: Allocation) -> Outcome {
+pub fn free_taken(call: &Call, allocation: Allocation) {
     match allocation.owner.context() {
         None => {
             let memory = &mut *memory::lock();
             memory.pools.free(&mut memory.chunks, allocation, None);
         }
-        Some(_) if pending::captures() > 0 => memory::lock().chunks.deferred.push(allocation),
+        Some(_) if captures::count() > 0 => memory::lock().chunks.deferred.push(allocation),
         Some(context) => _ = free_when_idle(call, context, Some(allocation)),
     }
+}
+
+pub fn free(call: &Call, address: usize, is_pinned: bool) -> Outcome {
+    let allocation = take_allocation(address, is_pinned)?;
+    allocation.map_or_else(
+        || objects::release(call, Key::Allocation(address)),
+        |it| Ok(free_taken(call, it)),
+    )
+}
+
+/// After a fault the memory is only recorded, and the recovery registers it.
+pub fn register(
+    call: &Call,
+    address: usize,
+    bytes: usize,
+    register: impl Fn() -> Outcome + Send + Sync + 'static,
+) -> Outcome {
+    let (context, key) = (call.context(), Key::Registration(address));
+    call.forward_or(|| match record::lock().find(key) {
+        Some(_) => Err(Code::HOST_MEMORY_ALREADY_REGISTERED.into()),
+        None if address == 0 || bytes == 0 => Err(Code::INVALID_VALUE.into()),
+        None => Ok(()),
+    })?;
+    match shares_addresses(context) {
+        true => {
+            objects::note_keyed(call, key, Kind::Registration, Life::Context, 0, move |_, _| {
+                register()
+            })
+        }
+        false => {
+            losses::note(call, "registered memory whose device address would change", key, context)
+        }
+    }
     Ok(())
 }
 
-pub fn free(call: &mut Call, is_pinned: bool) -> Outcome {
-    match take_allocation(call, is_pinned)? {
-        Some(allocation) => free_taken(call, allocation),
-        None => objects::release(call, Key::Allocation(call.word(0))),
-    }
-}
-
-pub fn register(call: &mut Call) -> Outcome {
-    call.forward()?;
-    let (context, key) = (driver::current_context(), Key::Registration(call.word(0)));
-    let mut record = record::lock();
-    if record.device_of(context).is_some_and(|device| !shares_addresses(device)) {
-        drop(record);
-        losses::note(
-            call.function.name(),
-            "registered memory whose device address would change",
-            key,
-            context,
-        );
-        return Ok(());
-    }
-    let mut entry = objects::entry(
-        &record,
-        call,
-        objects::recorded(call, Output::Nothing, None),
-        "registration",
-        Life::Context,
-    );
-    entry.keys.push(key);
-    record.add(entry);
-    Ok(())
-}
-
-pub fn unregister(call: &mut Call) -> Outcome {
-    if memory::lock().chunks.find(call.word(0)).is_some() {
+pub fn unregister(call: &Call, address: usize) -> Outcome {
+    if memory::lock().chunks.find(address).is_some() {
         return Err(Code::INVALID_VALUE.into());
     }
-    objects::release(call, Key::Registration(call.word(0)))
+    objects::release(call, Key::Registration(address))
 }

@@ -1,18 +1,34 @@
 //! The handlers that the table names. Each does for a call what the drop-in must, and passes it on.
 //!
-//! A handler's `unsafe` blocks use the call's arguments, and hold for the reasons given at `Call`.
+//! Their `unsafe` blocks use what the program has passed, and hold because the program passes what
+//! the driver's function requires.
+//!
+//! - `call` is one call, as its handler sees it.
+//! - `objects` records what is made or set, and `losses` what is not carried.
+//! - `current` follows each thread's contexts.
+//! - `images` and `code` load code.
+//! - `graphs`, `captures`, `streams` and `events` follow those.
+//! - `waits` are the ways to wait for work, and `queueing` is what all queued work goes through.
+//! - `launches` and `copies` say what each kind of work does.
+//! - `memory`, `pools`, `virtual_memory` and `pointers` serve memory.
+//! - `contexts` makes and ends contexts.
 
+pub mod call;
+pub mod captures;
 pub mod code;
 pub mod contexts;
+pub mod copies;
+pub mod current;
+pub mod events;
 pub mod graphs;
 pub mod images;
-pub mod lookup;
+pub mod launches;
 pub mod losses;
 pub mod memory;
 pub mod objects;
 pub mod pointers;
 pub mod pools;
+mod queueing;
 pub mod streams;
 pub mod virtual_memory;
 pub mod waits;
-pub mod work;

@@ -1,139 +1,127 @@
 //! Recording the calls that make an object or change a setting, and striking them out again.
 
-use crate::call::Call;
-use crate::driver::{self, Outcome};
-use crate::record::{self, Entry, Fate, Key, Loss, Making, Output, Record, Recorded};
-use crate::{health, state, suspects};
+use super::call::Call;
+use crate::carried::record::{self, Entry, Id, Key, Kind, Life, Making, Recipe, Remake};
+use crate::driver::types::Out;
+use crate::driver::{Function, Outcome, contexts, state};
+use crate::locks::{Lock, Rank};
 use relight::Code;
-use relight_sys::restart::heap;
+use relight_sys::hash::WordMap;
+use relight_sys::restart::heap::{self, Name};
 
-/// How long an object lives, if nobody destroys it.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Life {
-    /// As long as the process, or as what it was made from.
-    Process,
-    /// No longer than its context, too.
-    Context,
-}
+/// A call again that takes only the place for its handle.
+pub trait Make: Fn(Out<usize>) -> Outcome + Send + Sync + 'static {}
 
-/// A copy of the call, whose object comes from the one in argument `parent`.
-pub fn recorded(call: &Call, output: Output, parent: Option<usize>) -> Recorded {
-    let mut recorded = Recorded::new(call.function, call.arguments, output);
-    recorded.parent = parent;
-    recorded
-}
+impl<F: Fn(Out<usize>) -> Outcome + Send + Sync + 'static> Make for F {}
 
-/// An entry for a call that has worked. It is not carried if it depends on something that is not.
-pub fn entry(
-    record: &Record,
-    call: &Call,
-    recorded: Recorded,
-    kind: &'static str,
-    life: Life,
-) -> Entry {
-    let parent = recorded.parent.map(|at| record.maker_of(recorded.arguments.words[at]));
-    let parent_entry = parent.flatten().and_then(|id| record.entries.get(&id));
-    let mut entry = Entry::new(Making::Call(Box::new(recorded)), kind, call.tag());
-    entry.code = parent_entry.and_then(|parent| parent.code);
-    entry.context = match parent_entry.map_or(0, |parent| parent.context) {
-        0 if life == Life::Context => driver::current_context(),
-        context => context,
-    };
-    let context = (entry.context != 0).then(|| record.find(Key::Handle(entry.context)));
-    let owners = parent.into_iter().chain(context);
-    entry.owners = owners.clone().flatten().collect();
-    if !owners.into_iter().all(|owner| owner.is_some_and(|id| record.is_carried(id))) {
-        let what = "a part or a setting of something that is not carried";
-        entry.making =
-            Making::NotCarried(Loss { what, call: call.function.name(), fate: Fate::Alive });
-    }
-    entry
-}
-
-/// Records a call that has stored a new object's handle through argument `out`.
-pub fn note_made(
-    call: &Call,
-    recorded: Recorded,
-    out: usize,
-    kind: &'static str,
-    life: Life,
-) -> Outcome<record::Id> {
-    // SAFETY: the driver has just stored a handle there.
-    let handle = unsafe { call.read(out) }?;
-    let mut record = record::lock();
-    let mut entry = entry(&record, call, recorded, kind, life);
+/// Records that `recipe` has made or found `handle`.
+pub fn note_made(call: &Call, recipe: Recipe, handle: usize, kind: Kind, life: Life) -> Id {
+    let (context, mut record) = (call.owner(life), record::lock());
+    let mut entry = record.entry(recipe, kind, call.tag(), context);
     entry.handles = vec![handle];
-    Ok(record.add(entry))
-}
-
-/// A call that makes an object from plain numbers.
-pub fn make(call: &mut Call, out: usize, kind: &'static str, life: Life) -> Outcome {
-    call.forward()?;
-    note_made(call, recorded(call, Output::Handles(out), None), out, kind, life).map(drop)
-}
-
-/// A call that gives the handle of something which exists, and may give it any number of times.
-/// `complete` adds to the entry, the first time.
-pub fn find(
-    call: &mut Call,
-    parent: Option<usize>,
-    kind: &'static str,
-    life: Life,
-    complete: impl FnOnce(&Call, &Record, &mut Entry),
-) -> Outcome {
-    call.forward()?;
-    // SAFETY: the driver has just stored a handle there.
-    let handle = unsafe { call.read(0) }?;
-    let mut record = record::lock();
-    if handle != 0 && record.find(Key::Handle(handle)).is_none() {
-        let mut entry =
-            entry(&record, call, recorded(call, Output::Handles(0), parent), kind, life);
-        entry.handles = vec![handle];
-        complete(call, &record, &mut entry);
-        record.add(entry);
-    }
-    Ok(())
-}
-
-/// Records a call that has changed a setting of the object in argument `parent`, or of the current
-/// context. It replaces the call that last changed the setting `which`.
-pub fn note_setting(call: &Call, recorded: Recorded, life: Life, which: [u32; 2]) -> record::Id {
-    let target = recorded.parent.map_or(0, |at| recorded.arguments.words[at]);
-    let context = if life == Life::Context { driver::current_context() } else { 0 };
-    let which = (which[0] as usize) << 32 | which[1] as usize;
-    let key = Key::Setting(recorded.function as usize, target, context, which);
-    let mut record = record::lock();
-    if let Some(id) = record.find(key) {
-        if let Some(Entry { making: Making::Call(known), .. }) = record.entries.get_mut(&id) {
-            **known = recorded;
-        }
-        return id;
-    }
-    let mut entry = entry(&record, call, recorded, "", life);
-    entry.keys.push(key);
     record.add(entry)
 }
 
-/// A call that changes a setting with plain numbers. Those in the arguments `which` say which.
-pub fn set(call: &mut Call, parent: Option<usize>, life: Life, which: &[usize]) -> Outcome {
+/// A call that makes an object of the process from plain numbers.
+pub fn make(call: &Call, made: Out<usize>, kind: Kind, make: impl Make) -> Outcome {
     call.forward()?;
-    let which = [0, 1].map(|at| which.get(at).map_or(0, |&at| call.number(at)));
-    note_setting(call, recorded(call, Output::Nothing, parent), life, which);
+    note_made(call, call.recipe(0, move |made, _| make(made)), made.read()?, kind, Life::Process);
     Ok(())
 }
 
-/// After a fault, a release must succeed: destructors end the process if it does not.
-pub fn forgive(outcome: Outcome) -> Outcome {
-    outcome.or_else(|failure| {
-        health::is_fault(failure.code, failure.call).then_some(()).ok_or(failure)
-    })
+/// A call that makes an object of the current context, and must work after a fault too. The program
+/// then gets the handle that the object will have once the recovery has made it.
+pub fn make_or_promise(
+    call: &Call,
+    made: Out<usize>,
+    kind: Kind,
+    make: impl Make,
+) -> Outcome<usize> {
+    /// How the driver has asked for the block of each function's latest handle.
+    static NAMES: Lock<WordMap<Function, Name>> = Lock::new(Rank::Leaf);
+    let mut is_promised = false;
+    call.forward_or(|| {
+        is_promised = true;
+        contexts::device_of(call.context()).ok_or(state::failing_code())?;
+        let like = NAMES.lock().get(&call.function).copied();
+        made.write(heap::promise(call.tag(), like).ok_or(Code::OUT_OF_MEMORY)?)
+    })?;
+    let handle = made.read()?;
+    let name = (!is_promised).then(|| heap::name_of(handle)).flatten();
+    NAMES.lock().extend(name.map(|name| (call.function, name)));
+    note_made(call, call.recipe(0, move |made, _| make(made)), handle, kind, Life::Context);
+    Ok(handle)
 }
 
-/// A call that destroys the object which the record knows as `key`.
-pub fn release(call: &mut Call, key: Key) -> Outcome {
+/// Records the call that has found `handle`, which exists and may be found any number of times.
+/// Returns its entry if this is the first time.
+pub fn note_found(
+    call: &Call,
+    handle: usize,
+    kind: Kind,
+    life: Life,
+    recipe: impl FnOnce() -> Recipe,
+) -> Option<Id> {
+    let is_new = || handle != 0 && record::lock().find(Key::Handle(handle)).is_none();
+    let context = is_new().then(|| call.owner(life))?;
+    let mut record = record::lock();
+    let mut entry = record.entry(recipe(), kind, call.tag(), context);
+    entry.handles = vec![handle];
+    record.find(Key::Handle(handle)).is_none().then(|| record.add(entry))
+}
+
+/// Records a call that has changed a setting of its recipe's parent, or of the current context. It
+/// replaces the call that last changed the setting `which`.
+pub fn note_setting(call: &Call, recipe: Recipe, life: Life, which: [u32; 2]) {
+    let context = call.owner(life);
+    let key = Key::Setting(recipe.function, recipe.parent, context, which);
+    let mut record = record::lock();
+    match record.get_mut(key) {
+        Some(Entry { making: Making::Call(known), .. }) => *known = recipe,
+        Some(_) => {}
+        None => {
+            let mut entry = record.entry(recipe, Kind::Detail, call.tag(), context);
+            entry.keys.push(key);
+            record.add(entry);
+        }
+    }
+}
+
+/// Records a call that has made something without a handle, which `key` is to find.
+pub fn note_keyed(
+    call: &Call,
+    key: Key,
+    kind: Kind,
+    life: Life,
+    parent: usize,
+    remake: impl Remake,
+) {
+    let (context, mut record) = (call.owner(life), record::lock());
+    record.strike_key(key);
+    let mut entry = record.entry(call.recipe(parent, remake), kind, call.tag(), context);
+    entry.keys.push(key);
+    record.add(entry);
+}
+
+/// A call that changes a setting of `target`, or with zero of the current context. `set` does that
+/// again.
+pub fn set(
+    call: &Call,
+    target: usize,
+    life: Life,
+    which: [u32; 2],
+    set: impl Fn(usize) -> Outcome + Send + Sync + 'static,
+) -> Outcome {
+    call.forward()?;
+    note_setting(call, call.recipe(target, move |_, target| set(target)), life, which);
+    Ok(())
+}
+
+/// Passes on a call that destroys the object which the record knows as `key`, and returns the entry
+/// to strike out. `forward` is left out for an object that the driver no longer knows.
+pub fn pass_release(key: Key, forward: impl FnOnce() -> Outcome) -> Outcome<Option<Id>> {
     let record = record::lock();
-    let (id, entry) = (record.find(key), record.get(key));
-    let (is_lost, is_code) = entry.map_or((false, false), |it| (it.is_lost(), it.code.is_some()));
+    let (id, is_lost) = (record.find(key), record.get(key).is_some_and(Entry::is_lost));
     let was_restarted = record.restarts > 0;
     drop(record);
     // A handle from before a reset is not even a block of the restarted driver's heap.
@@ -141,33 +129,29 @@ pub fn release(call: &mut Call, key: Key) -> Outcome {
         && was_restarted
         && heap::tag_of(handle).is_none()
     {
-        return state::fault_code().map(drop).ok_or(Code::INVALID_HANDLE.into());
+        return state::fault_code().map(|_| None).ok_or(Code::INVALID_HANDLE.into());
     }
-    if !is_lost {
-        forgive(call.forward())?;
-    }
-    if is_code && state::fault_code().is_some() {
-        suspects::name();
-    }
-    id.inspect(|&id| record::lock().strike(id));
+    if is_lost { Ok(id) } else { forward().map(|()| id) }
+}
+
+/// A call that destroys the object which the record knows as `key`.
+pub fn release(call: &Call, key: Key) -> Outcome {
+    pass_release(key, || call.forward_release())?.inspect(|&id| record::lock().strike(id));
     Ok(())
 }
 
-/// A call that destroys the object whose handle is in argument `at`.
-pub fn destroy(call: &mut Call, at: usize) -> Outcome {
-    release(call, Key::Handle(call.word(at)))
+pub fn destroy(call: &Call, handle: usize) -> Outcome {
+    release(call, Key::Handle(handle))
 }
 
 /// A call that gives the unique number of the object `handle`. A restarted driver numbers from the
 /// start again, so the program would take a new object for an old one, and an old one for new.
-pub fn give_id(call: &mut Call, handle: usize) -> Outcome {
-    call.forward_to_host()?;
+pub fn give_id(call: &Call, handle: usize, id: Out<u64>) -> Outcome {
+    /// Sets the numbers that stand in after a fault apart from the driver's.
+    const OURS: u64 = 1 << 39;
+    call.forward_or(|| id.write(OURS + record::lock().find(Key::Handle(handle)).unwrap_or(0)))?;
     let mut record = record::lock();
-    // SAFETY: the second argument is where the number goes.
-    unsafe {
-        let fresh = call.read::<u64>(1)?.wrapping_add(record.restarts << 40);
-        let known =
-            record.get_mut(Key::Handle(handle)).map(|it| *it.public_id.get_or_insert(fresh));
-        call.write(1, known.unwrap_or(fresh))
-    }
+    let fresh = id.read()?.wrapping_add(record.restarts << 40);
+    let known = record.get_mut(Key::Handle(handle)).map(|it| *it.public_id.get_or_insert(fresh));
+    id.write(known.unwrap_or(fresh))
 }

@@ -1,122 +1,132 @@
 //! Memory pools and stream-ordered allocation.
 
-use super::objects::{self, Life};
-use super::{losses, memory as allocations, streams};
-use crate::call::Call;
-use crate::driver::{self, Outcome};
-use crate::function::Function;
-use crate::memory::chunks::{Owner, PoolId};
-use crate::memory::{self, store};
-use crate::pending::{self, Stream};
-use crate::record::{self, Key, Making, Output};
+use super::call::Call;
+use super::{captures, losses, memory as allocations, objects};
+use crate::carried::memory::chunks::{Owner, PoolId};
+use crate::carried::memory::{self, store};
+use crate::carried::record::{self, Key, Kind, Life};
+use crate::driver::types::*;
+use crate::driver::{Function, Outcome};
+use crate::work::effect::Stream;
+use crate::work::tracker;
 use relight::Code;
-use relight_sys::drop_in_types::*;
-use relight_sys::types::*;
+use relight_sys::types::{
+    CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_LOCATION_TYPE_DEVICE, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
+};
 
-fn id_of(handle: usize) -> Option<PoolId> {
-    memory::lock().pools.by_handle.get(&handle).copied()
+/// Where a pool's memory is, and of which kind.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub location: CUmemLocation,
+    pub kind: u32,
 }
 
-/// The device, if this asks for its ordinary memory.
-fn ordinary_device(location: CUmemLocation, kind: u32) -> Option<i32> {
-    (location.type_ == CU_MEM_LOCATION_TYPE_DEVICE && kind == CU_MEM_ALLOCATION_TYPE_PINNED)
-        .then_some(location.id)
+impl Place {
+    /// A device's ordinary memory.
+    pub fn of(device: CUdevice) -> Place {
+        Place { location: store::read_write(device).location, kind: CU_MEM_ALLOCATION_TYPE_PINNED }
+    }
+
+    /// The device, if this is its ordinary memory.
+    fn device(self) -> Option<CUdevice> {
+        let is_ordinary = (self.location.type_, self.kind)
+            == (CU_MEM_LOCATION_TYPE_DEVICE, CU_MEM_ALLOCATION_TYPE_PINNED);
+        is_ordinary.then_some(self.location.id)
+    }
 }
 
-pub fn create(call: &mut Call) -> Outcome {
-    call.forward()?;
-    // SAFETY: the driver has just read the one argument and stored through the other.
-    let (handle, properties) = unsafe { (call.read(0)?, call.read::<CUmemPoolProps>(1)?) };
-    let mut recorded = objects::recorded(call, Output::Handles(0), None);
-    recorded.keep(1, &[properties]);
-    objects::note_made(call, recorded, 0, "pool", Life::Process)?;
+fn id_of(pool: CUmemoryPool) -> Option<PoolId> {
+    memory::lock().pools.by_handle.get(&pool).copied()
+}
+
+pub fn create(call: &Call, made: Out<CUmemoryPool>, properties: CUmemPoolProps) -> Outcome {
+    // Its only pointer is for Windows.
+    let CUmemPoolProps { allocType, handleTypes, location, reserved, .. } = properties;
+    objects::make(call, made, Kind::Pool, move |made| {
+        let properties =
+            CUmemPoolProps { allocType, handleTypes, location, reserved, ..Default::default() };
+        // SAFETY: the pointers are to live values.
+        unsafe { cu!(cuMemPoolCreate(made, &properties)) }
+    })?;
     // A pool that other processes can reach, or that has a special use, is left to the driver.
-    let [limit, usage, ..] = properties.reserved;
-    let is_plain = properties.handleTypes == 0 && usage as u16 == 0;
-    if let Some(device) =
-        ordinary_device(properties.location, properties.allocType).filter(|_| is_plain)
-    {
-        memory::lock().pools.add(handle, device, limit as usize);
+    let [limit, usage, ..] = reserved;
+    let is_plain = handleTypes == 0 && usage as u16 == 0;
+    if let Some(device) = (Place { location, kind: allocType }).device().filter(|_| is_plain) {
+        memory::lock().pools.add(made.read()?, device, limit as usize);
     }
     Ok(())
 }
 
-pub fn destroy(call: &mut Call) -> Outcome {
-    let id = id_of(call.word(0));
+pub fn destroy(call: &Call, pool: CUmemoryPool) -> Outcome {
+    let id = id_of(pool);
     if matches!(id, Some(PoolId::Default(_))) {
         return Err(Code::INVALID_VALUE.into());
     }
-    objects::destroy(call, 0)?;
+    objects::destroy(call, pool)?;
     let memory = &mut *memory::lock();
     // Another thread may have been given the same handle since.
-    if memory.pools.by_handle.get(&call.word(0)).copied() == id {
-        memory.pools.destroy(&mut memory.store, &mut memory.chunks, call.word(0));
+    if memory.pools.by_handle.get(&pool).copied() == id {
+        memory.pools.destroy(&mut memory.store, &mut memory.chunks, pool);
     }
     Ok(())
 }
 
-/// A call that gives a default pool or a current one, of the device in its second argument or of
-/// the location that this points to. One that the record does not know is a default pool.
-pub fn find(call: &mut Call, has_location: bool) -> Outcome {
-    // SAFETY: the second argument then points to a location.
-    let location = has_location.then(|| unsafe { call.read::<CUmemLocation>(1) }).transpose()?;
-    let device =
-        location.map_or(Some(call.number(1) as i32), |it| ordinary_device(it, call.number(2)));
-    let mut found = None;
-    objects::find(call, None, "pool", Life::Process, |_, _, entry| {
-        found = entry.handles.first().copied();
-        if let (Making::Call(recorded), Some(location)) = (&mut entry.making, location) {
-            recorded.keep(1, &[location]);
-        }
-    })?;
-    memory::lock().pools.by_handle.extend(found.zip(device.map(PoolId::Default)));
+/// A call that gives a default pool or a current one. One that the record does not know is a
+/// default pool.
+pub fn find(
+    call: &Call,
+    found: Out<CUmemoryPool>,
+    place: Place,
+    find: impl Fn(Out<CUmemoryPool>, In<CUmemLocation>) -> Outcome + Send + Sync + 'static,
+) -> Outcome {
+    call.forward()?;
+    let recipe = || call.recipe(0, move |found, _| find(found, (&place.location).pass()));
+    let pool = found.read()?;
+    let is_new = objects::note_found(call, pool, Kind::Pool, Life::Process, recipe).is_some();
+    memory::lock()
+        .pools
+        .by_handle
+        .extend(place.device().filter(|_| is_new).map(|it| (pool, PoolId::Default(it))));
     Ok(())
 }
 
-/// `cuDeviceSetMemPool`, or with a location `cuMemSetMemPool`.
-pub fn make_current(call: &mut Call, has_location: bool) -> Outcome {
+pub fn make_current(
+    call: &Call,
+    pool: CUmemoryPool,
+    place: Place,
+    set: impl Fn(In<CUmemLocation>, CUmemoryPool) -> Outcome + Send + Sync + 'static,
+) -> Outcome {
     call.forward()?;
-    let pool = if has_location { 2 } else { 1 };
-    let mut recorded = objects::recorded(call, Output::Nothing, Some(pool));
-    let (location, kind) = match has_location {
-        // SAFETY: the first argument points to a location.
-        true => (unsafe { call.read(0) }?, call.number(1)),
-        false => (store::read_write(call.number(0) as i32).location, CU_MEM_ALLOCATION_TYPE_PINNED),
-    };
-    if has_location {
-        recorded.keep(0, &[location]);
-    }
-    let key = Key::Setting(
-        Function::cuMemSetMemPool as usize,
-        location.type_ as usize,
-        location.id as usize,
-        kind as usize,
-    );
-    let mut record = record::lock();
-    record.strike_key(key);
-    let mut entry = objects::entry(&record, call, recorded, "", Life::Process);
-    entry.keys.push(key);
-    record.add(entry);
-    drop(record);
-    memory::lock().pools.current.extend(ordinary_device(location, kind).zip(Some(call.word(pool))));
+    let Place { location, kind } = place;
+    let key =
+        Key::Setting(Function::cuMemSetMemPool, location.id as usize, 0, [location.type_, kind]);
+    objects::note_keyed(call, key, Kind::Detail, Life::Process, pool, move |_, pool| {
+        set((&location).pass(), pool)
+    });
+    memory::lock().pools.current.extend(place.device().zip(Some(pool)));
     Ok(())
 }
 
-pub fn set_attribute(call: &mut Call) -> Outcome {
+/// # Safety
+/// `value` must be the call's.
+pub unsafe fn set_attribute(
+    call: &Call,
+    handle: CUmemoryPool,
+    which: u32,
+    value: Pointer,
+) -> Outcome {
     call.forward()?;
-    let (which, id) = (call.number(1), id_of(call.word(0)));
     // SAFETY: the attributes before the threshold are 32 bits wide, and the others 64.
     let value = unsafe {
-        if which < CU_MEMPOOL_ATTR_RELEASE_THRESHOLD {
-            call.read::<u32>(2)? as usize
-        } else {
-            call.read(2)?
+        match which < CU_MEMPOOL_ATTR_RELEASE_THRESHOLD {
+            true => value.to::<u32>().read()? as usize,
+            false => value.to().read()?,
         }
     };
-    let mut recorded = objects::recorded(call, Output::Nothing, Some(0));
-    recorded.keep(2, &[value]);
-    objects::note_setting(call, recorded, Life::Process, [which, 0]);
-    let mut memory = memory::lock();
+    // SAFETY: the pool is back, and a narrow value is the low half of the word.
+    let set = move |_, pool| unsafe { cu!(cuMemPoolSetAttribute(pool, which, &value)) };
+    objects::note_setting(call, call.recipe(handle, set), Life::Process, [which, 0]);
+    let (id, mut memory) = (id_of(handle), memory::lock());
     match (which, id.and_then(|id| memory.pools.get(id))) {
         (CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, Some(pool)) => pool.release_threshold = value,
         (CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, Some(pool)) => {
@@ -128,12 +138,19 @@ pub fn set_attribute(call: &mut Call) -> Outcome {
     Ok(())
 }
 
-pub fn get_attribute(call: &mut Call) -> Outcome {
+/// # Safety
+/// `value` must be the call's.
+pub unsafe fn get_attribute(
+    call: &Call,
+    handle: CUmemoryPool,
+    which: u32,
+    value: Pointer,
+) -> Outcome {
     call.forward()?;
-    let (id, mut memory) = (id_of(call.word(0)), memory::lock());
+    let (id, mut memory) = (id_of(handle), memory::lock());
     // A pool that has never been asked for kept memory speaks for itself.
     let pool = id.and_then(|id| memory.pools.get(id)).filter(|_| memory::pools::are_used());
-    let value = match (call.number(1), pool) {
+    let ours = match (which, pool) {
         (CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, Some(pool)) => pool.reserved.now,
         (CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, Some(pool)) => pool.reserved.highest,
         (CU_MEMPOOL_ATTR_USED_MEM_CURRENT, Some(pool)) => pool.used.now,
@@ -141,25 +158,18 @@ pub fn get_attribute(call: &mut Call) -> Outcome {
         _ => return Ok(()),
     };
     // SAFETY: these attributes are 64 bits wide.
-    unsafe { call.write(2, value) }
+    unsafe { value.to() }.write(ours)
 }
 
-pub fn set_access(call: &mut Call) -> Outcome {
+pub fn set_access(call: &Call, handle: CUmemoryPool, changes: &[CUmemAccessDesc]) -> Outcome {
     call.forward()?;
-    // SAFETY: the driver has just read the list.
-    let changes = unsafe { call.list::<CUmemAccessDesc>(1, call.word(2)) };
-    for change in changes {
-        let mut recorded = objects::recorded(call, Output::Nothing, Some(0));
-        recorded.keep(1, &[*change]);
-        recorded.arguments.words[2] = 1;
-        objects::note_setting(
-            call,
-            recorded,
-            Life::Process,
-            [change.location.type_, change.location.id as u32],
-        );
+    for &change in changes {
+        // SAFETY: the pool is back, and the pointer is to one live value.
+        let set = move |_, pool| unsafe { cu!(cuMemPoolSetAccess(pool, &change, 1)) };
+        let which = [change.location.type_, change.location.id as u32];
+        objects::note_setting(call, call.recipe(handle, set), Life::Process, which);
     }
-    let Some(id) = id_of(call.word(0)) else { return Ok(()) };
+    let Some(id) = id_of(handle) else { return Ok(()) };
     let mut memory = memory::lock();
     if let Some(pool) = memory.pools.get(id) {
         store::update_access(&mut pool.access, changes);
@@ -167,56 +177,61 @@ pub fn set_access(call: &mut Call) -> Outcome {
     memory.chunks.set_access(Owner::Pool(id), changes)
 }
 
-pub fn trim(call: &mut Call) -> Outcome {
-    objects::forgive(call.forward())?;
-    if let Some(id) = id_of(call.word(0)) {
+pub fn trim(call: &Call, pool: CUmemoryPool, kept: usize) -> Outcome {
+    call.forward_release()?;
+    if let Some(id) = id_of(pool) {
         let memory = &mut *memory::lock();
-        memory.pools.trim(&mut memory.store, &mut memory.chunks, Some(id), call.word(1));
+        memory.pools.trim(&mut memory.store, &mut memory.chunks, Some(id), kept);
     }
     Ok(())
 }
 
-fn context_of(stream: Stream) -> usize {
-    let made_in =
-        || record::lock().get(Key::Handle(stream.handle)).map_or(0, |entry| entry.context);
-    if stream.is_default() { driver::current_context() } else { made_in() }
+fn context_of(call: &Call, stream: Stream) -> CUcontext {
+    let made_in = || record::lock().get(Key::Handle(stream.handle)).map_or(0, |it| it.context);
+    if stream.is_default() { call.context() } else { made_in() }
 }
 
-/// `pool` is the argument with the pool, if the call names one, and `stream` that with the stream.
-pub fn allocate(call: &mut Call, pool: Option<usize>, stream: usize) -> Outcome {
-    let (stream, bytes) = (call.stream(Some(stream)), call.word(1));
+/// Without a `pool`, the memory comes from the device's current one.
+pub fn allocate(
+    call: &Call,
+    made: Out<CUdeviceptr>,
+    bytes: usize,
+    pool: Option<CUmemoryPool>,
+    stream: CUstream,
+) -> Outcome {
+    let stream = call.stream(stream);
     // In a capture the memory is the graph's, which is then not carried.
-    if bytes == 0 || call.word(0) == 0 || streams::is_capturing(stream) {
+    if bytes == 0 || made.is_null() || captures::is_capturing(stream) {
         return call.forward();
     }
-    let kept = allocations::kept_in(call, context_of(stream))?.and_then(|(context, device)| {
-        let current = || memory::lock().pools.current_of(device.properties.location.id);
-        Some((context, pool.map_or_else(current, |at| id_of(call.word(at)))?))
+    let context = context_of(call, stream);
+    let id = allocations::kept_in(context).and_then(|device| {
+        pool.map_or_else(|| memory::lock().pools.current_of(device.properties.location.id), id_of)
     });
-    let Some((context, id)) = kept else {
-        return losses::make(call, losses::DRIVERS_MEMORY, 0, Key::Allocation, Life::Process);
+    let Some(id) = id else {
+        return losses::make(call, losses::DRIVERS_MEMORY, made, Key::Allocation, Life::Process);
     };
-    let address = allocations::making_room(call, context, |it| {
+    made.write(allocations::making_room(call, context, |it| {
         it.pools.allocate(&mut it.store, &mut it.chunks, id, stream, bytes)
-    })?;
-    // SAFETY: the first argument is where the address goes.
-    unsafe { call.write(0, address) }
+    })?)
 }
 
-pub fn free(call: &mut Call) -> Outcome {
-    let stream = call.stream(Some(1));
-    if streams::is_capturing(stream) {
+pub fn free(call: &Call, address: CUdeviceptr, stream: CUstream) -> Outcome {
+    let stream = call.stream(stream);
+    if captures::is_capturing(stream) {
         return call.forward();
     }
-    let Some(allocation) = allocations::take_allocation(call, false)? else {
-        return objects::release(call, Key::Allocation(call.word(0)));
-    };
-    if allocation.owner.context().is_some() {
-        return allocations::free_taken(call, allocation);
+    match allocations::take_allocation(address, false)? {
+        None => return objects::release(call, Key::Allocation(address)),
+        Some(allocation) if allocation.owner.context().is_some() => {
+            allocations::free_taken(call, allocation)
+        }
+        Some(allocation) => {
+            let context = context_of(call, stream);
+            let ticket = tracker::lock().ledger.mark(stream, context);
+            let memory = &mut *memory::lock();
+            memory.pools.free(&mut memory.chunks, allocation, Some((stream, context, ticket)));
+        }
     }
-    let ticket = pending::lock().mark(stream, call.local);
-    let after = (stream, context_of(stream), ticket);
-    let memory = &mut *memory::lock();
-    memory.pools.free(&mut memory.chunks, allocation, Some(after));
     Ok(())
 }

@@ -1,134 +1,129 @@
-//! Streams and events, and the order between them.
+//! Streams and their attributes.
 
-use super::objects::{self, Life};
-use super::{graphs, losses};
-use crate::busy;
-use crate::call::Call;
-use crate::driver::{self, Arguments, Outcome};
-use crate::function::Function;
-use crate::memory::{self, pools};
-use crate::pending::{self, Stream};
-use crate::record::{Key, Output, Recorded};
-use relight_sys::drop_in_types::CU_LAUNCH_ATTRIBUTE_SHARED_MEMORY_MODE;
+use super::call::Call;
+use super::losses;
+use super::objects::{self, Make};
+use crate::carried::memory::{self, pools};
+use crate::carried::record::{self, Key, Kind, Life, Recipe};
+use crate::driver::types::*;
+use crate::driver::{Function, Outcome, contexts};
+use crate::locks::{Lock, Rank};
+use crate::work::{captures, tracker};
+use relight::Code;
+use relight_sys::types::CU_STREAM_NON_BLOCKING;
 
-/// A launch attribute's value, which is also a stream's.
-type Attribute = [u64; 8];
+/// The least and the greatest priority on the device of the latest context.
+static PRIORITIES: Lock<[i32; 2]> = Lock::new(Rank::Leaf);
 
-/// Whether work on `stream` goes into a graph.
-#[inline]
-pub fn is_capturing(stream: Stream) -> bool {
-    let mut status = 0u32;
-    // SAFETY: the stream is the program's, and the pointer is to a live value.
-    pending::captures() > 0
-        && unsafe { cu!(cuStreamIsCapturing(stream.handle, &mut status)) }.is_ok()
-        && status != 0
+pub fn create(
+    call: &Call,
+    made: Out<CUstream>,
+    flags: u32,
+    priority: i32,
+    make: impl Make,
+) -> Outcome {
+    let handle = objects::make_or_promise(call, made, Kind::Stream { flags, priority }, make)?;
+    let (stream, context) = (call.stream(handle), call.context());
+    tracker::lock().ledger.add_stream(stream, context, flags & CU_STREAM_NON_BLOCKING != 0);
+    Ok(())
 }
 
-pub fn destroy(call: &mut Call) -> Outcome {
-    let stream = call.stream(Some(0));
+pub fn destroy(call: &Call, handle: CUstream) -> Outcome {
+    let stream = call.stream(handle);
     if !stream.is_default() {
+        let _streams = captures::STREAMS.lock();
         if pools::are_used() {
             memory::lock().pools.forget_stream(stream);
         }
-        pending::lock().forget_stream(stream);
-        drop(busy::await_queries());
+        captures::end(stream);
+        tracker::lock().forget_stream(stream);
     }
-    objects::destroy(call, 0)
+    objects::destroy(call, handle)
 }
 
-fn note_attribute(call: &Call, which: u32, value: Attribute) {
-    let stream = call.stream(Some(0));
+/// What can be asked about a stream.
+pub struct Description {
+    pub context: CUcontext,
+    pub device: CUdevice,
+    pub flags: u32,
+    pub priority: i32,
+}
+
+/// A question about a stream. After a fault, `answer` answers it from the record.
+pub fn describe(
+    call: &Call,
+    handle: CUstream,
+    answer: impl FnOnce(Description) -> Outcome,
+) -> Outcome {
+    call.forward_or(|| {
+        let known =
+            record::lock().get(Key::Handle(handle)).map(|entry| (entry.context, entry.kind));
+        let (context, flags, priority) = match known {
+            Some((context, Kind::Stream { flags, priority })) => (context, flags, priority),
+            _ if call.stream(handle).is_default() => (call.context(), 0, 0),
+            _ => return call.check_device(),
+        };
+        let device = contexts::device_of(context).ok_or(Code::INVALID_CONTEXT)?;
+        let [least, greatest] = *PRIORITIES.lock();
+        answer(Description { context, device, flags, priority: priority.min(least).max(greatest) })
+    })
+}
+
+/// Must follow the making of a context, since a driver with a fault no longer tells.
+pub fn learn_priorities(context: CUcontext) {
+    let (mut least, mut greatest) = (0, 0);
+    // SAFETY: the context is new, and the pointers are to live values.
+    let _ = unsafe {
+        contexts::within(context, || cu!(cuCtxGetStreamPriorityRange(&mut least, &mut greatest)))
+    };
+    *PRIORITIES.lock() = [least, greatest];
+}
+
+pub fn get_priority_range(call: &Call, least: Out<i32>, greatest: Out<i32>) -> Outcome {
+    call.forward_or(|| {
+        let known = *PRIORITIES.lock();
+        least.write_if_wanted(known[0]).and(greatest.write_if_wanted(known[1]))
+    })
+}
+
+fn note_attribute(call: &Call, handle: CUstream, which: u32, value: CUlaunchAttributeValue) {
+    let (stream, context) = (call.stream(handle), call.context());
     if stream.is_per_thread() {
-        let (what, context) =
-            ("an attribute of a thread's default stream", driver::current_context());
-        return losses::note(
-            call.function.name(),
-            what,
-            Key::Use(call.function as usize, context),
-            context,
-        );
+        let key = Key::Use(call.function as usize, context);
+        return losses::note(call, "an attribute of a thread's default stream", key, context);
     }
-    let arguments = Arguments::of(&[stream.handle, which as usize]);
-    let mut recorded = Recorded::new(Function::cuStreamSetAttribute, &arguments, Output::Nothing);
-    recorded.parent = (!stream.is_default()).then_some(0);
-    recorded.keep(2, &value);
-    objects::note_setting(call, recorded, Life::Context, [which, 0]);
+    let parent = if stream.is_default() { 0 } else { handle };
+    // SAFETY: the stream is back, or null, and the pointer is to a live value.
+    let set = move |_, stream| unsafe { cu!(cuStreamSetAttribute(stream, which, &value)) };
+    let recipe = Recipe::new(Function::cuStreamSetAttribute, parent, set);
+    objects::note_setting(call, recipe, Life::Context, [which, 0]);
 }
 
 /// The driver's own value is recorded, since the program's may be shorter than the present type.
-fn read_attribute(call: &Call, which: u32) -> Option<Attribute> {
-    let mut value = Attribute::default();
+fn read_attribute(call: &Call, handle: CUstream, which: u32) -> Option<CUlaunchAttributeValue> {
+    let mut value = CUlaunchAttributeValue::default();
     // SAFETY: the stream is the program's, and the pointer is to room for any attribute.
-    unsafe { cu!(cuStreamGetAttribute(call.stream(Some(0)).handle, which, &mut value)) }.ok()?;
+    unsafe { cu!(cuStreamGetAttribute(call.stream(handle).handle, which, &mut value)) }.ok()?;
     Some(value)
 }
 
-pub fn set_attribute(call: &mut Call) -> Outcome {
+pub fn set_attribute(call: &Call, stream: CUstream, which: u32) -> Outcome {
     call.forward()?;
-    read_attribute(call, call.number(1))
-        .inspect(|&value| note_attribute(call, call.number(1), value));
+    read_attribute(call, stream, which)
+        .inspect(|&value| note_attribute(call, stream, which, value));
     Ok(())
 }
 
-pub fn copy_attributes(call: &mut Call) -> Outcome {
-    let all = |call: &Call| -> Vec<_> {
+pub fn copy_attributes(call: &Call, to: CUstream) -> Outcome {
+    let all = || -> Vec<_> {
         (1..=CU_LAUNCH_ATTRIBUTE_SHARED_MEMORY_MODE)
-            .map(|which| (which, read_attribute(call, which)))
+            .map(|which| (which, read_attribute(call, to, which)))
             .collect()
     };
-    let before = all(call);
+    let before = all();
     call.forward()?;
-    for (which, value) in all(call).into_iter().filter(|it| !before.contains(it)) {
-        value.inspect(|&value| note_attribute(call, which, value));
+    for (which, value) in all().into_iter().filter(|it| !before.contains(it)) {
+        value.inspect(|&value| note_attribute(call, to, which, value));
     }
     Ok(())
-}
-
-pub fn begin_capture(call: &mut Call) -> Outcome {
-    call.forward()?;
-    pending::lock().set_capturing(call.stream(Some(0)), Some(call.local.context()));
-    Ok(())
-}
-
-pub fn end_capture(call: &mut Call) -> Outcome {
-    let (stream, outcome) = (call.stream(Some(0)), call.forward());
-    if !is_capturing(stream) {
-        pending::lock().set_capturing(stream, None);
-    }
-    outcome?;
-    if call.word(1) == 0 { Ok(()) } else { graphs::note_graph(call, 1) }
-}
-
-pub fn record_event(call: &mut Call) -> Outcome {
-    let stream = call.stream(Some(1));
-    if is_capturing(stream) {
-        pending::lock().forget_event(call.word(0));
-        return call.forward();
-    }
-    // Taken first, so that it covers no work which another thread queues behind the event.
-    let ticket = pending::lock().mark(stream, call.local);
-    call.forward()?;
-    pending::lock().record_event(call.word(0), stream, ticket);
-    Ok(())
-}
-
-/// A call that records, in the event in its second argument, all the work of a context.
-pub fn record_context_event(call: &mut Call) -> Outcome {
-    pending::lock().forget_event(call.word(1));
-    call.forward()
-}
-
-pub fn await_event(call: &mut Call) -> Outcome {
-    pending::lock().report_lost_event(call.word(1), call.local)?;
-    call.forward()?;
-    let stream = call.stream(Some(0));
-    if !is_capturing(stream) {
-        pending::lock().await_event(stream, call.local, call.word(1));
-    }
-    Ok(())
-}
-
-pub fn destroy_event(call: &mut Call) -> Outcome {
-    pending::lock().forget_event(call.word(0));
-    objects::destroy(call, 0)
 }

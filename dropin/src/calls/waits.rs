@@ -1,92 +1,130 @@
 //! Waits and queries: where work is seen to finish, and where the deadline counts.
 
-use super::contexts;
-use crate::call::{Call, Then};
-use crate::driver::{self, Outcome};
-use crate::guard::limits;
-use crate::memory::{self, pools};
-use crate::pending::{self, Span};
-use crate::watchdog;
+use super::call::{Call, FollowUp};
+use super::captures;
+use crate::carried::progress;
+use crate::driver::Outcome;
+use crate::driver::types::{CUcontext, CUevent, CUstream};
+use crate::fault::{deadline, guards, health};
+use crate::work::effect::{Span, Stream};
+use crate::work::notices::Question;
+use crate::work::{frameworks, tracker};
 use relight::Code;
+use std::time::{Duration, Instant};
 
-/// Runs `wait`, which the watchdog may end.
+/// How long a query waits for the save of the variables that it has queued on an idle stream.
+const SAVE_PATIENCE: Duration = Duration::from_millis(1);
+
+/// Passes on a call that waits for the GPU, and that the watchdog may end.
 #[inline]
-pub fn waiting(call: &mut Call, wait: impl FnOnce(&mut Call) -> Outcome) -> Outcome {
-    call.local.shared.waiting(|| wait(call))
+pub fn wait(call: &Call) -> Outcome {
+    call.local.shared.waiting(|| call.forward())?;
+    health::confirm(call.name())
 }
 
-/// Notes that `span` has been seen to finish.
-pub fn finish(span: Span) {
-    pending::lock().finish(span);
-    if pools::are_used() {
-        let memory = &mut *memory::lock();
-        memory.pools.finish(&mut memory.store, &mut memory.chunks, span);
+/// Passes on a call that returns when all that is queued on `stream` has finished.
+pub fn finishing(call: &Call, stream: Stream) -> Outcome {
+    if captures::is_capturing(stream) {
+        return call.forward();
     }
+    // SAFETY: the stream is the program's.
+    let ticket = call.local.shared.waiting(|| unsafe { progress::save(stream) })?;
+    wait(call)?;
+    progress::finish(Span::Stream(stream, ticket));
+    Ok(())
 }
 
-fn conclude(call: &Call, span: Option<Span>, outcome: Outcome) -> Outcome {
-    match (span, outcome) {
-        (Some(span), Ok(())) => finish(span),
-        (Some(Span::Stream(stream, _)), Err(_)) => pending::lock().add_user(stream, call.local),
-        _ => {}
-    }
-    outcome
+pub fn for_stream(call: &Call, stream: CUstream) -> Outcome {
+    let stream = call.stream(stream);
+    tracker::tell(call.local, Question::Stream(stream))?;
+    finishing(call, stream)
 }
 
-/// Passes on a call that returns when `span` has finished.
-pub fn wait(call: &mut Call, span: Option<Span>) -> Outcome {
-    call.local.shared.report_lost_work()?;
-    let outcome = waiting(call, |call| call.forward());
-    conclude(call, span, outcome)
-}
-
-/// Only a wait fails for an event behind lost work. A query cannot, since a framework's allocator
-/// asks about every old event, on any thread.
-pub fn for_event(call: &mut Call) -> Outcome {
-    pending::lock().report_lost_event(call.word(0), call.local)?;
-    wait(call, event(call))
-}
-
-/// Passes on a call that asks whether `span` has finished. A program that keeps asking is waiting.
-pub fn query(call: &mut Call, span: Option<Span>) -> Outcome {
-    call.local.shared.report_lost_work()?;
-    match call.forward() {
-        Err(failure) if failure.code == Code::NOT_READY => {
-            let deadline = watchdog::deadline();
-            if let Some(span) = span.filter(|_| deadline.is_some() || limits::are_open()) {
-                let polled = pending::lock().poll_in_vain(span);
-                limits::note_poll(polled);
-                if deadline.is_some_and(|limit| polled > limit) && watchdog::may_kill() {
-                    call.then = Then::Kill;
-                }
-            }
-            Err(failure)
-        }
-        outcome => conclude(call, span, outcome),
-    }
-}
-
-/// What is queued now on the stream in argument `at`, or on the default one.
-pub fn stream(call: &Call, at: Option<usize>) -> Option<Span> {
-    Some(Span::Stream(call.stream(at), pending::latest()))
-}
-
-pub fn event(call: &Call) -> Option<Span> {
-    pending::lock().before_event(call.word(0))
-}
-
-pub fn context(call: &Call, named: Option<usize>) -> Option<Span> {
-    Some(Span::Context(contexts::context_in(call, named), pending::latest()))
+pub fn for_context(call: &Call, context: CUcontext) -> Outcome {
+    let context = call.context_or_current(context);
+    tracker::tell(call.local, Question::Context(context))?;
+    let wait = || call.forward().and_then(|()| health::confirm(call.name()));
+    // SAFETY: the context is the program's.
+    call.local.shared.waiting(|| unsafe { progress::await_context(context, wait) })
 }
 
 /// A wait of the drop-in's own, on the way to doing what the call asks.
 ///
 /// # Safety
 /// The context must be alive.
-pub unsafe fn for_context(call: &mut Call, context: usize) -> Outcome {
-    let span = Span::Context(context, pending::latest());
+pub unsafe fn until_idle(call: &Call, context: CUcontext) -> Outcome {
     // SAFETY: passed on to the caller.
-    waiting(call, |_| unsafe { driver::in_context(context, || cu!(cuCtxSynchronize())) })?;
-    finish(span);
+    let wait = || unsafe {
+        crate::driver::contexts::within(context, || {
+            cu!(cuCtxSynchronize()).and_then(|()| health::confirm(call.name()))
+        })
+    };
+    // SAFETY: as above.
+    call.local.shared.waiting(|| unsafe { progress::await_context(context, wait) })
+}
+
+/// Asks about an event. After a fault, a framework's bookkeeping gets `unharmed` as its answer.
+fn ask_about(
+    call: &mut Call,
+    event: CUevent,
+    unharmed: Code,
+    ask: impl FnOnce(&mut Call, Option<Span>) -> Outcome,
+) -> Outcome {
+    let outcome = call.check_device().and_then(|()| {
+        tracker::tell(call.local, Question::Event(event))?;
+        let seen = tracker::lock().ledger.event(event);
+        ask(call, seen.map(|seen| seen.span))?;
+        seen.inspect(|seen| progress::finish_event(event, seen));
+        Ok(())
+    });
+    match outcome {
+        Err(failure)
+            if call.is_fault(failure.code) && frameworks::is_bookkeeper(&call.local.shared) =>
+        {
+            call.function.check(unharmed)
+        }
+        outcome => outcome,
+    }
+}
+
+pub fn for_event(call: &mut Call, event: CUevent) -> Outcome {
+    ask_about(call, event, Code::SUCCESS, |call, _| wait(call))
+}
+
+pub fn query_event(call: &mut Call, event: CUevent) -> Outcome {
+    ask_about(call, event, Code::NOT_READY, query)
+}
+
+pub fn query_stream(call: &mut Call, stream: CUstream) -> Outcome {
+    let stream = call.stream(stream);
+    tracker::tell(call.local, Question::Stream(stream))?;
+    let span = Span::Stream(stream, tracker::lock().ledger.latest);
+    query(call, Some(span))?;
+    if !progress::is_saved(stream) {
+        // SAFETY: the stream is the program's, and the query would have failed in a capture.
+        unsafe { progress::save(stream) }?;
+        let start = Instant::now();
+        while call.forward().is_err_and(|it| it.code == Code::NOT_READY)
+            && start.elapsed() < SAVE_PATIENCE
+        {}
+        query(call, Some(span))?;
+    }
+    progress::finish(span);
     Ok(())
+}
+
+/// Passes on a call that asks whether `span` has finished. A program that keeps asking is waiting.
+fn query(call: &mut Call, span: Option<Span>) -> Outcome {
+    let outcome = call.forward().and_then(|()| health::confirm(call.name()));
+    let deadline = deadline::get();
+    if outcome.is_err_and(|failure| failure.code == Code::NOT_READY)
+        && let Some(span) = span.filter(|_| deadline.is_some() || guards::are_open())
+    {
+        let polled = tracker::lock().ledger.poll_in_vain(span);
+        guards::note_poll(polled);
+        if deadline.is_some_and(|limit| polled > limit) && deadline::may_kill() {
+            call.follow_up = FollowUp::Kill;
+        }
+    }
+    outcome
 }

@@ -3,14 +3,14 @@
 //! Only a restart makes that work, and a restart takes every context. So the others are brought
 //! back, and keep returning the fault until the program ends them too or asks for a recovery.
 
-use super::restart::{self, Attempt};
-use crate::threads::Local;
-use crate::{driver, record, reports, state};
+use super::attempt::{self, Attempt};
+use super::reports;
+use crate::driver::{self, contexts, library, state};
+use crate::gate::threads::Local;
+use crate::locks::{Lock, Rank};
 use relight::dropin::internal::Journal;
 use relight::dropin::{Outcome, Report};
 use relight::{Code, Isolation};
-use relight_sys::lock;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Instant;
 
@@ -18,7 +18,7 @@ static IS_OWED: AtomicBool = AtomicBool::new(false);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 /// The report of a restart whose first context has yet to pass the canary.
-static UNPROVED: Mutex<Option<Report>> = Mutex::new(None);
+static UNPROVED: Lock<Option<Report>> = Lock::new(Rank::Reset);
 
 /// Keeps destructors that end contexts, as the process exits, from causing a restart.
 pub fn watch_for_exit() {
@@ -40,28 +40,28 @@ pub fn is_restart_owed() -> bool {
 /// Notes that a recovery has done all that a reset had left to do.
 pub fn forget() {
     IS_OWED.store(false, SeqCst);
-    lock(&UNPROVED).take();
+    UNPROVED.lock().take();
 }
 
 /// Does the restart that is owed. The thread must not be inside the gate.
 pub fn restart(local: &Local) -> Result<(), Code> {
-    let Some(copy) = super::available(local).ok().filter(|_| !IS_EXITING.load(SeqCst)) else {
+    let Some(copy) = attempt::available(local).ok().filter(|_| !IS_EXITING.load(SeqCst)) else {
         return Ok(());
     };
-    let mut attempt = Attempt::new(copy, local);
+    let mut attempt = Attempt::new(copy, local, true);
     let Some(fault) = state::fault().filter(|_| is_restart_owed()) else {
         IS_OWED.store(false, SeqCst);
         return Ok(());
     };
-    let outcome = attempt.stop(|| {}).and_then(|()| attempt.bring_back(true, false));
+    let outcome = attempt.stop(|| {}).and_then(|()| attempt.bring_back(false));
     if outcome.is_err() {
         reports::publish(attempt.finish(outcome.map(|()| Outcome::Reset)));
         return Err(fault.code);
     }
-    state::taint(record::lock().contexts(), fault);
+    state::taint(contexts::all(), fault);
     IS_OWED.store(false, SeqCst);
     // Taken before the gate opens, so that no new context can come before the report.
-    let mut unproved = lock(&UNPROVED);
+    let mut unproved = UNPROVED.lock();
     let (report, run_callbacks) = attempt.finish_later(Ok(Outcome::Reset));
     *unproved = Some(report);
     drop(unproved);
@@ -74,16 +74,16 @@ pub fn restart(local: &Local) -> Result<(), Code> {
 /// # Safety
 /// The context must be alive until this returns.
 pub unsafe fn prove(context: usize, started: Instant) -> driver::Outcome {
-    let Some((copy, mut report)) = driver::copy().zip(lock(&UNPROVED).take()) else {
+    let Some((copy, mut report)) = library::copy().zip(UNPROVED.lock().take()) else {
         return Ok(());
     };
     let journal = Journal::default();
     // SAFETY: passed on to the caller.
-    let proved = journal.step("canary", || unsafe { restart::canary(copy, Some(context)) });
+    let proved = journal.step("canary", || unsafe { attempt::canary(copy, Some(context)) });
     if let Err(error) = &proved {
-        *lock(&UNPROVED) = Some(report.clone());
+        *UNPROVED.lock() = Some(report.clone());
         report.outcome = Outcome::Failed;
-        report.verdict = restart::as_driver(copy).diagnose(error, Isolation::Private);
+        report.verdict = attempt::as_driver(copy).diagnose(error, Isolation::Private);
     }
     report.steps.extend(journal.steps());
     report.time += started.elapsed();

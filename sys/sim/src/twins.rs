@@ -67,9 +67,12 @@ fn variables(sim: &Sim) {
         let regions = kernel.memory.regions.range(start..start + count * 8);
         for (at, bytes) in regions.map(|(&at, it)| (at, it.bytes)).collect::<Vec<_>>() {
             let (copy, marks) = (copy + (at - start), marks + (at - start) / 8);
-            let (mut values, mut saved) = (kernel.read::<u8>(at, bytes)?, kernel.read(copy, bytes)?);
+            let (mut values, mut saved) =
+                (kernel.read::<u8>(at, bytes)?, kernel.read(copy, bytes)?);
             let mut changed = kernel.read::<u8>(marks, bytes.div_ceil(8))?;
-            for ((value, saved), mark) in values.chunks_mut(8).zip(saved.chunks_mut(8)).zip(&mut changed) {
+            for ((value, saved), mark) in
+                values.chunks_mut(8).zip(saved.chunks_mut(8)).zip(&mut changed)
+            {
                 match mode {
                     0 => *mark |= u8::from(value != saved),
                     2 if *mark != 0 => value.copy_from_slice(saved),

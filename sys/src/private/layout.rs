@@ -31,8 +31,16 @@ mod arch {
 pub(super) use arch::MACHINE;
 
 /// Dependencies that hold no driver state. Any other would be shared between the copies.
-const SYSTEM_LIBRARIES: &[&str] =
-    &["libc.so", "libm.so", "libdl.so", "libpthread.so", "librt.so", "libutil.so", "libgcc_s.so", "ld-linux"];
+const SYSTEM_LIBRARIES: &[&str] = &[
+    "libc.so",
+    "libm.so",
+    "libdl.so",
+    "libpthread.so",
+    "librt.so",
+    "libutil.so",
+    "libgcc_s.so",
+    "ld-linux",
+];
 
 /// A library's file, mapped for reading.
 pub(super) struct Mapped {

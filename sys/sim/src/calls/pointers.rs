@@ -49,7 +49,9 @@ impl Call<'_> {
         address: CUdeviceptr,
     ) -> Outcome {
         for at in 0..count as usize {
-            let _ = unsafe { self.cuPointerGetAttribute(*values.add(at), *attributes.add(at), address) };
+            let _ = unsafe {
+                self.cuPointerGetAttribute(*values.add(at), *attributes.add(at), address)
+            };
         }
         Ok(())
     }

@@ -77,10 +77,10 @@ pub struct Kept {
     pub pooled: BTreeSet<usize>,
 }
 
-/// Says which call this thread is making.
+/// Says which call this thread is making, and returns which it was.
 #[inline]
-pub fn set_tag(tag: Tag) {
-    TAG.set(tag);
+pub fn set_tag(tag: Tag) -> Tag {
+    TAG.replace(tag)
 }
 
 /// The call that allocated the block at `address`, if the driver has such a block.
@@ -104,10 +104,10 @@ pub fn promise(tag: Tag, like: Option<Name>) -> Option<usize> {
     Some(block)
 }
 
-/// Whether a block with pooled handles has yet to be handed out again.
-pub fn has_pooled_blocks() -> bool {
+/// How many blocks with pooled handles have yet to be handed out again.
+pub fn pooled_blocks() -> usize {
     let heap = lock(&HEAP);
-    heap.pool.iter().any(|(block, _)| heap.aside.contains_key(block))
+    heap.pool.iter().filter(|(block, _)| heap.aside.contains_key(block)).count()
 }
 
 /// Whether the block at `address` was kept through a restart, and the driver does not have it.
@@ -225,7 +225,9 @@ impl Heap {
     fn take_aside(&mut self, name: Name) -> Option<usize> {
         let block = match name.tag {
             _ if self.offered.is_empty() && self.pool.is_empty() => return None,
-            POOLED => self.pool.iter().rfind(|it| it.1 == name.size && self.aside.contains_key(&it.0))?.0,
+            POOLED => {
+                self.pool.iter().rfind(|it| it.1 == name.size && self.aside.contains_key(&it.0))?.0
+            }
             _ => self.offered.remove(&name)?,
         };
         self.aside.remove(&block).map(|_| block)

@@ -10,8 +10,8 @@ use crate::lock;
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, OnceLock};
 
 /// How a thread's block of the copy's thread-local data begins its life.
 pub(super) struct ThreadLocals {
@@ -246,7 +246,9 @@ pub(super) unsafe extern "C" fn thread_local_address(index: *const [usize; 2]) -
     }
     thread_local!(static RESTARTS_SEEN: Cell<usize> = const { Cell::new(0) });
     let mut restarts = RESTARTS.load(SeqCst);
-    if RESTARTS_SEEN.get() != restarts {
+    // SAFETY: the copy stays loaded.
+    let is_own = || unsafe { Holdings::of(slot()).threads.contains(libc::pthread_self()) };
+    if RESTARTS_SEEN.get() != restarts && !is_own() {
         AT_THREAD_LOCALS.get().inspect(|hold_back| hold_back());
         restarts = RESTARTS.load(SeqCst);
     }

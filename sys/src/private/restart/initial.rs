@@ -58,7 +58,9 @@ impl Plan {
                 elf::PT_LOAD if segment.p_flags(Le) & elf::PF_W != 0 => {
                     plan.writable.push(start..start + size);
                 }
-                elf::PT_GNU_RELRO => plan.relro = pages(start, 0).start..pages(start + size, 0).start,
+                elf::PT_GNU_RELRO => {
+                    plan.relro = pages(start, 0).start..pages(start + size, 0).start
+                }
                 elf::PT_TLS => {
                     plan.thread_locals = (start..start + segment.p_filesz(Le) as usize, size);
                 }

@@ -15,10 +15,10 @@ pub mod heap;
 mod hooks;
 mod initial;
 
+use super::LoadedCopy;
 use super::holdings::Holdings;
 use super::layout::Mapped;
 pub use super::symbols::system_dlsym;
-use super::LoadedCopy;
 use crate::{Api, CopyError, PrivateCopy, Retirement, Source, lock};
 use initial::{InitialState, Plan};
 use std::cell::RefCell;
@@ -101,8 +101,8 @@ impl Restartable {
         &self.initial.data
     }
 
-    /// Has `hold_back` called whenever a thread first asks for its thread-local data after a
-    /// restart.
+    /// Has `hold_back` called whenever a thread that the copy did not start first asks for its
+    /// thread-local data after a restart.
     pub fn at_first_visits(&self, hold_back: fn()) {
         let _ = hooks::AT_THREAD_LOCALS.set(hold_back);
     }

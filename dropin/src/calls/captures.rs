@@ -1,0 +1,41 @@
+//! Stream capture.
+
+use super::call::Call;
+use super::graphs;
+use crate::driver::Outcome;
+use crate::driver::types::{CUgraph, CUstream, Out};
+use crate::work::captures::{self, Capture};
+use crate::work::effect::Stream;
+
+/// Whether work on `stream` goes into a graph.
+#[inline]
+pub fn is_capturing(stream: Stream) -> bool {
+    let mut status = 0u32;
+    // SAFETY: the stream is the program's, and the pointer is to a live value.
+    captures::count() > 0
+        && unsafe { cu!(cuStreamIsCapturing(stream.handle, &mut status)) }.is_ok()
+        && status != 0
+}
+
+/// `graph` is the program's graph that the capture adds to, or zero.
+pub fn begin(call: &Call, stream: CUstream, graph: CUgraph) -> Outcome {
+    let _streams = captures::STREAMS.lock();
+    call.forward()?;
+    captures::begin(call.stream(stream), Capture { context: call.local.context(), graph });
+    Ok(())
+}
+
+pub fn end(call: &Call, stream: CUstream, made: Out<CUgraph>) -> Outcome {
+    let (stream, outcome) = (call.stream(stream), call.forward());
+    let ended = (!is_capturing(stream)).then(|| captures::end(stream)).flatten();
+    outcome?;
+    // The program need not ask for a graph that it has already.
+    let graph = made.read().ok().or(ended.map(|capture| capture.graph));
+    graph.filter(|&graph| graph != 0).inspect(|&graph| graphs::read_graph(call, graph));
+    Ok(())
+}
+
+/// A fault ends every capture.
+pub fn get_status(call: &Call, status: Out<u32>) -> Outcome {
+    call.forward_or(|| status.write(0))
+}

@@ -1,0 +1,117 @@
+//! Events, and the order between streams.
+
+use super::call::Call;
+use super::{captures, objects};
+use crate::carried::record::Kind;
+use crate::carried::variables::copies;
+use crate::carried::{progress, times};
+use crate::driver::Outcome;
+use crate::driver::types::*;
+use crate::work::effect::{Span, Stream};
+use crate::work::notices::Question;
+use crate::work::tracker;
+use relight_sys::types::CU_EVENT_DISABLE_TIMING;
+
+pub fn create(call: &Call, made: Out<CUevent>, flags: u32) -> Outcome {
+    let kind = Kind::Event { is_timed: flags & CU_EVENT_DISABLE_TIMING == 0 };
+    // SAFETY: the pointer is to room for a handle.
+    objects::make_or_promise(call, made, kind, move |made| unsafe {
+        cu!(cuEventCreate(made, flags))
+    })
+    .map(drop)
+}
+
+fn forget(event: CUevent) {
+    tracker::lock().forget_event(event);
+    times::forget(event);
+}
+
+pub fn destroy(call: &Call, event: CUevent) -> Outcome {
+    forget(event);
+    objects::destroy(call, event)
+}
+
+/// Notes that `event` has been recorded behind `span`, or if not `ends_span` somewhere within it.
+pub fn note_recorded(call: &Call, event: CUevent, span: Span, ends_span: bool) {
+    let is_timed = times::note_recorded(event);
+    tracker::lock().record_event(call.local, event, span, ends_span, is_timed);
+}
+
+/// After a fault this works too, and the event counts as being behind lost work.
+pub fn record(call: &Call, event: CUevent, stream: CUstream) -> Outcome {
+    let stream = call.stream(stream);
+    if captures::is_capturing(stream) {
+        forget(event);
+        return call.forward_release();
+    }
+    // Taken first, so that it covers no work which another thread queues behind the event.
+    let ticket = tracker::lock().ledger.mark(stream, call.local.context());
+    // SAFETY: the stream is the program's.
+    unsafe { progress::save(stream) }.map(drop).or_else(|failure| {
+        match call.is_fault(failure.code) {
+            true => Ok(()),
+            false => Err(failure),
+        }
+    })?;
+    call.forward_release()?;
+    note_recorded(call, event, Span::Stream(stream, ticket), true);
+    Ok(())
+}
+
+/// A call that records all the work of a context in an event.
+pub fn record_context(call: &Call, context: CUcontext, event: CUevent) -> Outcome {
+    let context = call.context_or_current(context);
+    let (ticket, unsaved) = {
+        let ledger = &tracker::lock().ledger;
+        (ledger.latest, ledger.unsaved_in(context))
+    };
+    let streams = crate::work::captures::STREAMS.lock();
+    let can_be_saved = |stream: &Stream| {
+        copies::exist() && stream.can_be_named() && !captures::is_capturing(*stream)
+    };
+    let is_alive = |stream: &Stream| tracker::lock().ledger.context_of(*stream).is_some();
+    for stream in unsaved.into_iter().filter(is_alive).filter(can_be_saved) {
+        // SAFETY: the stream can be neither destroyed nor captured meanwhile.
+        unsafe { progress::save(stream) }?;
+    }
+    drop(streams);
+    call.forward()?;
+    note_recorded(call, event, Span::Context(context, ticket), false);
+    Ok(())
+}
+
+pub fn await_on(call: &Call, stream: CUstream, event: CUevent) -> Outcome {
+    tracker::tell(call.local, Question::Event(event))?;
+    call.forward()?;
+    let stream = call.stream(stream);
+    if !captures::is_capturing(stream) {
+        tracker::lock().ledger.await_event(stream, tracker::author(call.local), event);
+    }
+    Ok(())
+}
+
+/// A call that makes all later work of a context wait for an event.
+pub fn await_on_context(call: &Call, event: CUevent) -> Outcome {
+    tracker::tell(call.local, Question::Event(event))?;
+    call.forward()
+}
+
+/// That there is a time between two events says that both have finished.
+pub fn get_elapsed_time(
+    call: &Call,
+    milliseconds: Out<f32>,
+    start: CUevent,
+    end: CUevent,
+) -> Outcome {
+    let events = [start, end];
+    events.iter().try_for_each(|&event| tracker::tell(call.local, Question::Event(event)))?;
+    let seen = events.map(|event| tracker::lock().ledger.event(event));
+    match times::elapsed(start, end) {
+        Some(elapsed) => milliseconds.write(elapsed?)?,
+        None => call.forward()?,
+    }
+    for (event, seen) in events.into_iter().zip(seen) {
+        seen.inspect(|seen| progress::finish_event(event, seen));
+    }
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! Libraries and modules, with their kernels, functions and attributes.
+//!
+//! The driver loads a library into a context at its first use there, which may be a launch. The
+//! drop-in does that itself just before, so that it sees the variables before any kernel does.
+
+use super::kind::{Carried, Keep};
+use super::record::{self, Key, Kind, Loss, Recipe};
+use super::replay::{Replay, Stage};
+use super::variables::groups::{self, Load};
+use crate::driver::api::{self, tagged};
+use crate::driver::types::{CUcontext, CUlibrary};
+use crate::driver::{Function, Outcome, contexts};
+use crate::locks::{Lock, Rank};
+use relight::Inventory;
+use relight_sys::hash::WordSet;
+use relight_sys::restart::heap;
+use std::sync::atomic::{AtomicU64, Ordering::*};
+
+static VERSION: AtomicU64 = AtomicU64::new(1);
+
+/// The kernels and graphs that have been launched in this version, each with its context.
+static LAUNCHED: Lock<WordSet<(usize, CUcontext)>> = Lock::new(Rank::Leaf);
+
+/// Changes whenever the handle of a kernel may have come to mean something else.
+#[inline]
+pub fn version() -> u64 {
+    VERSION.load(Acquire)
+}
+
+pub fn outdate_kernels() {
+    LAUNCHED.lock().clear();
+    VERSION.fetch_add(1, Release);
+}
+
+/// The library that `handle` is or belongs to, unless it has been loaded into `context`.
+fn library_to_load(handle: usize, context: CUcontext) -> Option<CUlibrary> {
+    let record = record::lock();
+    let code = record.entries.get(&record.entries.get(&record.maker_of(handle)?)?.code?)?;
+    let library = *code.handles.first().filter(|_| code.kind == Kind::Library)?;
+    let is_due = record.find(Key::Module(library, context)).is_none();
+    (is_due && contexts::device_of(context).is_some()).then_some(library)
+}
+
+/// Loads the library of `handle` into `context`, if that is still to be done. If it fails, so will
+/// the program's own call, which says why.
+pub fn load_into(context: CUcontext, handle: usize) {
+    if library_to_load(handle, context).is_none() {
+        return;
+    }
+    let mut variables = groups::lock();
+    let Some(library) = library_to_load(handle, context) else { return };
+    let load = || {
+        // SAFETY: the pointer is to room for a handle, and the library is alive.
+        let get = |made, library| unsafe { cu!(cuLibraryGetModule(made, library)) };
+        let (tag, mut module) = (record::new_tag(), 0usize);
+        // SAFETY: the context is the caller's.
+        unsafe {
+            contexts::within(context, || {
+                tagged(tag, || cu!(cuLibraryGetModule(&mut module, library)))
+            })
+        }?;
+        let mut record = record::lock();
+        let recipe = Recipe::new(Function::cuLibraryGetModule, library, get);
+        let mut entry = record.entry(recipe, Kind::Detail, tag, context);
+        (entry.handles, entry.keys) = (vec![module], vec![Key::Module(library, context)]);
+        Ok(Load {
+            makers: vec![record.add(entry)],
+            may_be_repeat: heap::tag_of(module) != Some(tag),
+        })
+    };
+    // Otherwise the variables are those of the library's own load.
+    let _ = if api::loads_lazily() { variables.load(load) } else { load().map(drop) };
+}
+
+/// Makes sure that the variables of `kernels` are known before `launched`, which is the one of them
+/// or their graph, first runs. Returns whether this is its first launch.
+pub fn prepare_launch(context: CUcontext, launched: usize, kernels: &[usize]) -> bool {
+    if LAUNCHED.lock().contains(&(launched, context)) {
+        return false;
+    }
+    kernels.iter().for_each(|&kernel| load_into(context, kernel));
+    groups::lock().search();
+    true
+}
+
+pub fn note_launched(context: CUcontext, launched: usize) {
+    LAUNCHED.lock().insert((launched, context));
+}
+
+pub fn forget_launched(launched: usize) {
+    LAUNCHED.lock().retain(|known| known.0 != launched);
+}
+
+pub struct LoadedCode;
+
+impl Carried for LoadedCode {
+    fn step(&self) -> Option<&'static str> {
+        Some("code")
+    }
+
+    // The record answers for these, as for all its entries.
+
+    fn not_carried(&self) -> Vec<Loss> {
+        Vec::new()
+    }
+
+    fn keep(&self, _: &mut Keep) {}
+
+    fn accept_losses(&self) {}
+
+    fn count(&self, _: &mut Inventory) {}
+
+    fn note_restart(&self) {
+        outdate_kernels();
+    }
+
+    fn bring_back(&self, replay: &Replay) -> Outcome {
+        replay.stage(Stage::Code)
+    }
+
+    fn forget_context(&self, _: CUcontext) {
+        outdate_kernels();
+    }
+}

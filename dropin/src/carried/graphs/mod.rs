@@ -1,0 +1,78 @@
+//! Graphs. A capture makes its nodes out of the drop-in's sight, so graphs are not replayed from
+//! their calls: they are read through the driver's query functions, and built again.
+//!
+//! - `slots` gives each node its old handle.
+//! - `node` reads one node, and adds it to another graph.
+//! - `summary` is what a launch needs to know.
+//! - `known` follows the program's graphs.
+//! - `rebuild` makes the graphs and the executable graphs again after a restart.
+
+pub mod known;
+pub mod node;
+mod rebuild;
+mod slots;
+pub mod summary;
+
+use super::kind::{Carried, Keep};
+use super::record::{self, Loss};
+use super::replay::Replay;
+use crate::driver::Outcome;
+use crate::driver::types::CUcontext;
+use known::{Object, State};
+use relight::Inventory;
+
+pub struct AllGraphs;
+
+impl Carried for AllGraphs {
+    fn step(&self) -> Option<&'static str> {
+        Some("graphs")
+    }
+
+    fn not_carried(&self) -> Vec<Loss> {
+        let mut graphs = known::lock();
+        graphs.check_against(&record::lock());
+        let loss = |object: &mut Object| match object.state {
+            State::NotCarried(what) | State::Lost(what) => {
+                Some(Loss { what, call: "the graph functions" })
+            }
+            _ => None,
+        };
+        graphs.objects().filter_map(loss).collect()
+    }
+
+    fn keep(&self, Keep { heap, .. }: &mut Keep) {
+        let mut graphs = known::lock();
+        heap.handles.extend(graphs.graphs.keys().chain(graphs.executables.keys()));
+        heap.pooled.extend(graphs.homes.keys());
+        heap.tags.extend(graphs.objects().map(|object| object.tag));
+    }
+
+    fn note_restart(&self) {
+        for object in known::lock().objects() {
+            object.state = match object.state {
+                State::NotCarried(why) => State::Lost(why),
+                State::Orphaned => State::Gone,
+                state => state,
+            };
+        }
+    }
+
+    fn bring_back(&self, replay: &Replay) -> Outcome {
+        if replay.is_right() { rebuild::all(&mut known::lock(), replay) } else { Ok(()) }
+    }
+
+    fn accept_losses(&self) {
+        known::lock().objects().filter(|it| it.is_gone()).for_each(|it| it.state = State::Gone);
+    }
+
+    fn forget_context(&self, context: CUcontext) {
+        for object in known::lock().objects().filter(|object| object.context == context) {
+            object.state = if object.is_gone() { State::Gone } else { State::Orphaned };
+        }
+    }
+
+    fn count(&self, inventory: &mut Inventory) {
+        let count = known::lock().objects().filter(|graph| !graph.is_gone()).count();
+        inventory.objects.extend((count > 0).then(|| ("graph".into(), count)));
+    }
+}

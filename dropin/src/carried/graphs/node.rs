@@ -1,0 +1,301 @@
+//! One node of a graph, as the driver's query functions describe it.
+
+use super::slots::Slots;
+use crate::carried::parameters::{self, Copied, Passed};
+use crate::carried::record::{self, Record};
+use crate::driver::api::tagged;
+use crate::driver::types::*;
+use crate::driver::{Outcome, contexts};
+use relight::Code;
+use relight_sys::hash::WordMap;
+use relight_sys::restart::heap::{self, NO_TAG, POOLED, Tag};
+use std::sync::Arc;
+
+/// A graph's nodes, in the order in which they were made. They are shared until one changes.
+pub type Nodes = Vec<Arc<Node>>;
+
+#[derive(Clone)]
+pub struct Node {
+    pub handle: usize,
+    /// The nodes that it depends on, each with the 8 bytes of that edge's data.
+    pub after: Vec<(usize, u64)>,
+    pub work: Work,
+}
+
+#[derive(Clone)]
+pub enum Work {
+    Kernel(Kernel),
+    /// With the context that does it.
+    Copy(Box<CUDA_MEMCPY3D>, usize),
+    Fill(CUDA_MEMSET_NODE_PARAMS, usize),
+    /// A function and its data.
+    Host([usize; 2]),
+    Child(Nodes),
+    Empty,
+    Wait(Needed),
+    Record(Needed),
+    /// These two have the address of the graph's own memory, and are not carried either.
+    Allocate(usize),
+    Free(usize),
+    NotCarried(&'static str),
+}
+
+#[derive(Clone)]
+pub struct Kernel {
+    pub needed: Needed,
+    launch: CUDA_KERNEL_NODE_PARAMS_v2,
+    arguments: Copied,
+    pub attributes: Vec<(u32, CUlaunchAttributeValue)>,
+}
+
+/// A handle that a node uses, and the entry that brings it back.
+#[derive(Clone, Copy)]
+pub struct Needed {
+    pub handle: usize,
+    maker: Option<record::Id>,
+}
+
+impl Needed {
+    fn new(handle: usize) -> Needed {
+        Needed { handle, maker: record::lock().maker_of(handle) }
+    }
+
+    /// The handle, if the driver has it.
+    fn get(self) -> Outcome<usize> {
+        heap::tag_of(self.handle).map(|_| self.handle).ok_or(Code::INVALID_HANDLE.into())
+    }
+}
+
+/// # Safety
+/// The graph must be alive.
+pub unsafe fn read_graph(graph: CUgraph) -> Outcome<Nodes> {
+    let mut count = 0usize;
+    // SAFETY: passed on to the caller, and the list has room for the count.
+    unsafe {
+        cu!(cuGraphGetNodes(graph, Out::NULL, &mut count))?;
+        let mut handles = vec![0usize; count];
+        if count > 0 {
+            cu!(cuGraphGetNodes(graph, &mut handles[..], &mut count))?;
+        }
+        handles.into_iter().map(|handle| Node::read(handle)).collect()
+    }
+}
+
+/// Makes a graph of `nodes`, and returns it with each node's new handle by its old one. The graph's
+/// own block is asked for under `tag`. Each node gets its old handle if that is among the `slots`.
+pub fn build(
+    nodes: &Nodes,
+    tag: Tag,
+    slots: &mut Slots,
+) -> Outcome<(CUgraph, WordMap<usize, usize>)> {
+    let (mut graph, mut made) = (0usize, WordMap::default());
+    // SAFETY: the pointers are to live values, and every handle is one that was just made.
+    unsafe {
+        tagged(tag, || cu!(cuGraphCreate(&mut graph, 0)))?;
+        let mut fill = || -> Outcome {
+            for node in nodes {
+                made.insert(node.handle, node.work.add_to(graph, || slots.vacate(node.handle))?);
+            }
+            for node in nodes {
+                for (before, data) in &node.after {
+                    let from = made.get(before).ok_or(Code::INVALID_VALUE)?;
+                    cu!(cuGraphAddDependencies_v2(graph, from, &made[&node.handle], data, 1))?;
+                }
+            }
+            Ok(())
+        };
+        fill().inspect_err(|_| _ = cu!(cuGraphDestroy(graph)))?;
+    }
+    Ok((graph, made))
+}
+
+impl Node {
+    /// # Safety
+    /// The node must be alive.
+    pub unsafe fn read(handle: usize) -> Outcome<Arc<Node>> {
+        let mut count = 0usize;
+        // SAFETY: passed on to the caller, and both lists have room for the count.
+        unsafe {
+            cu!(cuGraphNodeGetDependencies_v2(handle, Out::NULL, Out::NULL, &mut count))?;
+            let (mut before, mut data) = (vec![0usize; count], vec![0u64; count]);
+            if count > 0 {
+                cu!(cuGraphNodeGetDependencies_v2(
+                    handle,
+                    &mut before[..],
+                    &mut data[..],
+                    &mut count
+                ))?;
+            }
+            Ok(Arc::new(Node {
+                handle,
+                after: before.into_iter().zip(data).collect(),
+                work: Work::read(handle)?,
+            }))
+        }
+    }
+
+    /// Why it cannot be built again, if it cannot.
+    pub fn obstacle(&self, record: &Record) -> Option<&'static str> {
+        match &self.work {
+            Work::NotCarried(why) => Some(why),
+            Work::Allocate(_) | Work::Free(_) => Some("a graph that allocates or frees memory"),
+            Work::Child(nodes) => nodes.iter().find_map(|node| node.obstacle(record)),
+            Work::Kernel(Kernel { needed, .. }) | Work::Wait(needed) | Work::Record(needed) => {
+                let is_carried = needed.maker.is_some_and(|id| record.is_carried(id));
+                (!is_carried).then_some("a graph whose kernel or event is gone, or is not carried")
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Work {
+    /// # Safety
+    /// The node must be alive.
+    pub unsafe fn read(node: usize) -> Outcome<Work> {
+        let (mut kind, mut handle) = (0u32, 0usize);
+        // SAFETY: passed on to the caller, and each pointer is to what that query fills.
+        unsafe {
+            cu!(cuGraphNodeGetType(node, &mut kind))?;
+            Ok(match kind {
+                CU_GRAPH_NODE_TYPE_KERNEL => Kernel::read(node)?,
+                CU_GRAPH_NODE_TYPE_MEMCPY => {
+                    let mut copy = Box::<CUDA_MEMCPY3D>::default();
+                    cu!(cuGraphMemcpyNodeGetParams(node, &mut *copy))?;
+                    match [copy.src, copy.dst]
+                        .iter()
+                        .any(|side| side.memoryType == CU_MEMORYTYPE_ARRAY)
+                    {
+                        true => Work::NotCarried("a graph that copies an array"),
+                        false => Work::Copy(copy, contexts::current()),
+                    }
+                }
+                CU_GRAPH_NODE_TYPE_MEMSET => {
+                    let mut fill = CUDA_MEMSET_NODE_PARAMS::default();
+                    cu!(cuGraphMemsetNodeGetParams(node, &mut fill))?;
+                    Work::Fill(fill, contexts::current())
+                }
+                CU_GRAPH_NODE_TYPE_HOST => {
+                    let mut host = [0usize; 2];
+                    cu!(cuGraphHostNodeGetParams(node, &mut host))?;
+                    Work::Host(host)
+                }
+                CU_GRAPH_NODE_TYPE_GRAPH => {
+                    cu!(cuGraphChildGraphNodeGetGraph(node, &mut handle))?;
+                    Work::Child(read_graph(handle)?)
+                }
+                CU_GRAPH_NODE_TYPE_EMPTY => Work::Empty,
+                CU_GRAPH_NODE_TYPE_WAIT_EVENT => {
+                    cu!(cuGraphEventWaitNodeGetEvent(node, &mut handle))?;
+                    Work::Wait(Needed::new(handle))
+                }
+                CU_GRAPH_NODE_TYPE_EVENT_RECORD => {
+                    cu!(cuGraphEventRecordNodeGetEvent(node, &mut handle))?;
+                    Work::Record(Needed::new(handle))
+                }
+                CU_GRAPH_NODE_TYPE_MEM_ALLOC => {
+                    let mut allocation = CUDA_MEM_ALLOC_NODE_PARAMS::default();
+                    cu!(cuGraphMemAllocNodeGetParams(node, &mut allocation))?;
+                    Work::Allocate(allocation.dptr)
+                }
+                CU_GRAPH_NODE_TYPE_MEM_FREE => {
+                    cu!(cuGraphMemFreeNodeGetParams(node, &mut handle))?;
+                    Work::Free(handle)
+                }
+                _ => Work::NotCarried("a graph with a condition, a semaphore or a batch"),
+            })
+        }
+    }
+
+    /// Returns the new node. `make_room` is called just before the driver gives that its handle, and
+    /// says whether that is to be an old one.
+    ///
+    /// # Safety
+    /// The graph must be alive.
+    unsafe fn add_to(
+        &self,
+        graph: CUgraph,
+        make_room: impl FnOnce() -> Outcome<bool>,
+    ) -> Outcome<CUgraphNode> {
+        let child = match self {
+            Work::Child(nodes) => build(nodes, NO_TAG, &mut Slots::default())?.0,
+            _ => 0,
+        };
+        let (mut node, none) = (0usize, In::NULL);
+        let made: Out<CUgraphNode> = (&mut node).pass();
+        // SAFETY: passed on to the caller. Each pointer is to a live value, and each handle is
+        // checked.
+        unsafe {
+            tagged(if make_room()? { POOLED } else { NO_TAG }, || match self {
+                Work::Kernel(kernel) => kernel.add_to(graph, made),
+                Work::Copy(copy, context) => {
+                    cu!(cuGraphAddMemcpyNode(made, graph, none, 0, &**copy, *context))
+                }
+                Work::Fill(fill, context) => {
+                    cu!(cuGraphAddMemsetNode(made, graph, none, 0, fill, *context))
+                }
+                Work::Host(host) => cu!(cuGraphAddHostNode(made, graph, none, 0, host)),
+                Work::Child(_) => cu!(cuGraphAddChildGraphNode(made, graph, none, 0, child))
+                    .and(cu!(cuGraphDestroy(child))),
+                Work::Empty => cu!(cuGraphAddEmptyNode(made, graph, none, 0)),
+                Work::Wait(event) => {
+                    cu!(cuGraphAddEventWaitNode(made, graph, none, 0, event.get()?))
+                }
+                Work::Record(event) => {
+                    cu!(cuGraphAddEventRecordNode(made, graph, none, 0, event.get()?))
+                }
+                Work::Allocate(_) | Work::Free(_) | Work::NotCarried(_) => {
+                    Err(Code::NOT_SUPPORTED.into())
+                }
+            })?;
+        }
+        Ok(node)
+    }
+}
+
+impl Kernel {
+    unsafe fn read(node: usize) -> Outcome<Work> {
+        let mut launch = CUDA_KERNEL_NODE_PARAMS_v2::default();
+        // SAFETY: the node is alive, and owns the arguments that the query points to.
+        unsafe {
+            cu!(cuGraphKernelNodeGetParams_v2(node, &mut launch))?;
+            // A library's function is another object in each context, so its kernel is named.
+            let handle = if launch.kern != 0 { launch.kern } else { launch.func };
+            launch.func = if launch.kern != 0 { 0 } else { launch.func };
+            let passed = Passed {
+                list: Pointer(launch.kernelParams).to(),
+                extra: Pointer(launch.extra).to(),
+            };
+            let arguments = passed.copy(&parameters::layout_of(handle)?);
+            let attribute = |which: u32| {
+                let mut value = CUlaunchAttributeValue::default();
+                cu!(cuGraphKernelNodeGetAttribute(node, which, &mut value)).ok()?;
+                (value != CUlaunchAttributeValue::default()).then_some((which, value))
+            };
+            let attributes: Vec<_> =
+                (1..=CU_LAUNCH_ATTRIBUTE_SHARED_MEMORY_MODE).filter_map(attribute).collect();
+            if attributes.iter().any(|it| it.0 == CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE)
+            {
+                return Ok(Work::NotCarried("a graph that kernels can change"));
+            }
+            Ok(Work::Kernel(Kernel { needed: Needed::new(handle), launch, arguments, attributes }))
+        }
+    }
+
+    unsafe fn add_to(&self, graph: CUgraph, made: Out<CUgraphNode>) -> Outcome {
+        self.needed.get()?;
+        let list = self.arguments.list();
+        let kernel_params = if list.is_empty() { 0 } else { list.as_ptr() as usize };
+        let launch =
+            CUDA_KERNEL_NODE_PARAMS_v2 { kernelParams: kernel_params, extra: 0, ..self.launch };
+        // SAFETY: the graph and the kernel are alive, and the list has the kernel's arguments.
+        unsafe {
+            cu!(cuGraphAddKernelNode_v2(made, graph, In::NULL, 0, &launch))?;
+            let node = made.read()?;
+            let set = |(which, value): &(u32, CUlaunchAttributeValue)| {
+                cu!(cuGraphKernelNodeSetAttribute(node, *which, value))
+            };
+            self.attributes.iter().try_for_each(set)
+        }
+    }
+}

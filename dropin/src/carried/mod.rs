@@ -1,0 +1,41 @@
+//! All that a restart must bring back. Each kind of thing is a [`Carried`], and [`KINDS`] has them
+//! in the order of their dependencies.
+//!
+//! - `record` has the calls that made what is alive, and `replay` makes them again.
+//! - `kind` is what each kind must be able to do.
+//! - `objects` are contexts, streams, events and whatever else one call makes.
+//! - `memory` is kept memory.
+//! - `tools` are the drop-in's own stream and kernel in each context.
+//! - `variables` are the modules' variables.
+//! - `parameters` reads a kernel's arguments.
+//! - `code` is libraries and modules with their parts.
+//! - `heap` notices memory from a kernel's `malloc`, which is not carried.
+//! - `times` are the times of events.
+//! - `graphs` are graphs and executable graphs.
+//! - `progress` keeps all of them up to date as work is seen to finish.
+
+pub mod code;
+pub mod graphs;
+pub mod heap;
+pub mod kind;
+pub mod memory;
+pub mod objects;
+pub mod parameters;
+pub mod progress;
+pub mod record;
+pub mod replay;
+pub mod times;
+mod tools;
+pub mod variables;
+
+use kind::Carried;
+
+pub const KINDS: [&dyn Carried; 7] = [
+    &objects::Objects,
+    &memory::KeptMemory,
+    &tools::OwnTools,
+    &variables::ModuleVariables,
+    &code::LoadedCode,
+    &times::EventTimes,
+    &graphs::AllGraphs,
+];

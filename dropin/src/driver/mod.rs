@@ -1,0 +1,19 @@
+//! The real driver.
+//!
+//! - `function` numbers its functions, and `types` has their parameters.
+//! - `settings` is what the environment asks for.
+//! - `state` says what has become of the driver.
+//! - `api` calls it.
+//! - `library` loads it.
+//! - `contexts` knows which contexts are alive, and works in one of them.
+
+#[macro_use]
+pub mod api;
+pub mod contexts;
+pub mod function;
+pub mod library;
+pub mod settings;
+pub mod state;
+pub mod types;
+
+pub use function::{Failure, Function, Outcome};

@@ -1,0 +1,51 @@
+//! What the environment asks for, and the drop-in's voice on standard error.
+
+use relight::dropin::internal::{
+    DEADLINE_VARIABLE, KILL_UNDER_MPS_VARIABLE, PLAIN_MEMORY_VARIABLE, QUIET_VARIABLE,
+};
+use std::fmt::Display;
+use std::io::Write;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+pub const RECOVERY_LIMIT_VARIABLE: &str = "RELIGHT_RECOVERY_LIMIT_MS";
+
+pub struct Settings {
+    pub deadline: Option<Duration>,
+    pub plain_memory: bool,
+    pub quiet: bool,
+    pub kill_under_mps: bool,
+    /// Whether the driver has been told to make each launch wait for its kernel.
+    pub launches_block: bool,
+    /// Whether it has been told to write a core dump at a fault.
+    pub dumps_core: bool,
+    /// A recovery that takes longer is cut off. It may have to compile PTX again.
+    pub recovery_limit: Duration,
+}
+
+pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
+    deadline: milliseconds(DEADLINE_VARIABLE),
+    plain_memory: value(PLAIN_MEMORY_VARIABLE).is_some(),
+    quiet: value(QUIET_VARIABLE).is_some(),
+    kill_under_mps: value(KILL_UNDER_MPS_VARIABLE).is_some(),
+    launches_block: value("CUDA_LAUNCH_BLOCKING").is_some(),
+    dumps_core: value("CUDA_ENABLE_COREDUMP_ON_EXCEPTION").is_some(),
+    recovery_limit: milliseconds(RECOVERY_LIMIT_VARIABLE).unwrap_or(Duration::from_secs(300)),
+});
+
+/// Empty and zero count as not set.
+fn value(variable: &str) -> Option<String> {
+    let text = std::env::var_os(variable)?.to_string_lossy().trim().to_owned();
+    Some(text).filter(|text| !["", "0"].contains(&&**text))
+}
+
+fn milliseconds(variable: &str) -> Option<Duration> {
+    let text = value(variable)?;
+    let complain = |_: &_| say(format_args!("{variable} is ignored: {text:?} is no whole number"));
+    text.parse().inspect_err(complain).ok().map(Duration::from_millis)
+}
+
+/// Writes one line in one piece, so that other threads' output cannot split it.
+pub fn say(line: impl Display) {
+    let _ = std::io::stderr().write_all(format!("relight: {line}\n").as_bytes());
+}

@@ -1,0 +1,61 @@
+//! Finding out whether the driver has a fault. Only a second query decides, whatever the code.
+
+use crate::driver::settings::SETTINGS;
+use crate::driver::state::{self, Fault};
+use crate::driver::{Failure, Outcome, contexts};
+use crate::work::captures;
+use relight::{Cause, Class, Code};
+
+fn may_be_sticky(code: Code) -> bool {
+    let is_about_handles = [Code::CONTEXT_IS_DESTROYED, Code::DEINITIALIZED, Code::NOT_SUPPORTED];
+    !matches!(code.class(), Class::NotAnError | Class::CallerMistake | Class::Retryable)
+        && !is_about_handles.contains(&code)
+}
+
+/// Fails with the fault's code if the current context has one. It waits for no work. `noticed_by`
+/// is the call that gave cause to ask.
+pub fn probe(noticed_by: &str) -> Outcome {
+    // SAFETY: the pointers are to live words, and null is the default stream.
+    let answer = unsafe {
+        match captures::count() {
+            0 => cu!(cuStreamQuery(0)),
+            _ => cu!(cuMemGetInfo_v2(&mut 0usize, &mut 0usize)),
+        }
+    };
+    match answer {
+        Err(Failure { code, .. }) if may_be_sticky(code) => {
+            state::latch(Fault::new(Cause::Sticky, code, noticed_by));
+            answer
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Makes sure of a wait that has succeeded. A driver that writes core dumps ends a wait on the
+/// faulted kernel with success, and reports the fault only to the next call.
+#[inline]
+pub fn confirm(wait: &str) -> Outcome {
+    if SETTINGS.dumps_core { probe(wait) } else { Ok(()) }
+}
+
+/// Probes every context.
+pub fn probe_all(noticed_by: &str) {
+    let _alive = contexts::LIVES.read();
+    for context in contexts::all() {
+        // SAFETY: no context can be destroyed meanwhile.
+        let _ = unsafe { contexts::within(context, || probe(noticed_by)) };
+    }
+}
+
+/// Looks into an error that a call has given, and says whether it is a fault's. No lock may be held.
+pub fn is_fault(code: Code, call: &str) -> bool {
+    if state::fault_code().is_none() && may_be_sticky(code) {
+        // A stream's call can fail on a thread that has no context.
+        if contexts::current() == 0 {
+            probe_all(call);
+        } else {
+            let _ = probe(call);
+        }
+    }
+    state::fault_code() == Some(code)
+}

@@ -1,0 +1,19 @@
+//! The gate that every call passes, so that the driver is never restarted under one.
+//!
+//! - `barrier` runs a memory barrier on every thread.
+//! - `protocol` is how a thread goes in and out, and how the gate closes.
+//! - `signals` keeps signal handlers off threads on which they must not run.
+//! - `threads` is what is known of each thread.
+//! - `passage` takes a call through the gate.
+//! - `control` is the right to kill or to recover.
+//! - `processors` waits until each thread has had its turn to run.
+//! - `strays` holds back threads that enter the driver by another way than the gate.
+
+mod barrier;
+pub mod control;
+pub mod passage;
+mod processors;
+pub mod protocol;
+pub mod signals;
+pub mod strays;
+pub mod threads;

@@ -1,0 +1,150 @@
+//! Graphs and executable graphs.
+
+macro_rules! graph_rows {
+    ($next:ident $($later:ident)*; $($groups:tt)*) => {
+        $next! { $($later)*; $($groups)* [exact call real;
+            Device cuGraphCreate: (made: Out<CUgraph>, flags: u32) => graphs::create(call, made);
+            Device cuGraphClone: (made: Out<CUgraph>, original: CUgraph)
+                => graphs::create(call, made);
+            Record cuGraphDestroy: (graph: CUgraph) => graphs::destroy(call, graph);
+
+            // Adding nodes.
+            Device cuGraphAddEmptyNode:
+                (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, count: usize)
+                => graphs::add_node(call, made, graph);
+            Device cuGraphAddBatchMemOpNode cuGraphAddExternalSemaphoresSignalNode
+                cuGraphAddExternalSemaphoresWaitNode cuGraphAddHostNode cuGraphAddKernelNode
+                cuGraphAddKernelNode_v2 cuGraphAddMemAllocNode cuGraphAddNode:
+                (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, count: usize,
+                    work: Pointer)
+                => graphs::add_node(call, made, graph);
+            Device cuGraphAddMemcpyNode cuGraphAddMemsetNode:
+                (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, count: usize,
+                    work: Pointer, context: CUcontext)
+                => graphs::add_node(call, made, graph);
+            Device cuGraphAddChildGraphNode:
+                (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, count: usize,
+                    child: CUgraph)
+                => graphs::add_node(call, made, graph);
+            Device cuGraphAddEventRecordNode cuGraphAddEventWaitNode:
+                (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, count: usize,
+                    event: CUevent)
+                => graphs::add_node(call, made, graph);
+            Device cuGraphAddMemFreeNode:
+                (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, count: usize,
+                    address: CUdeviceptr)
+                => graphs::add_node(call, made, graph);
+            Device cuGraphAddNode_v2 cuGraphAddNode_v3:
+                (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, edges: In<u64>,
+                    count: usize, work: Pointer)
+                => graphs::add_node(call, made, graph);
+
+            // Changing them.
+            Device cuGraphBatchMemOpNodeSetParams cuGraphEventRecordNodeSetEvent
+                cuGraphEventWaitNodeSetEvent cuGraphExternalSemaphoresSignalNodeSetParams
+                cuGraphExternalSemaphoresWaitNodeSetParams cuGraphHostNodeSetParams
+                cuGraphKernelNodeCopyAttributes cuGraphKernelNodeSetParams
+                cuGraphKernelNodeSetParams_v2 cuGraphMemcpyNodeSetParams cuGraphMemsetNodeSetParams
+                cuGraphNodeSetParams cuGraphNodeSetParams_v2:
+                (node: CUgraphNode, work: Pointer)
+                => graphs::change_node(call, node);
+            Device cuGraphKernelNodeSetAttribute:
+                (node: CUgraphNode, which: u32, value: In<CUlaunchAttributeValue>)
+                => graphs::change_node(call, node);
+            Record cuGraphDestroyNode: (node: CUgraphNode) => graphs::destroy_node(call, node);
+            Device cuGraphAddDependencies cuGraphRemoveDependencies:
+                (graph: CUgraph, from: In<CUgraphNode>, to: In<CUgraphNode>, count: usize)
+                => graphs::change_edges(call, graph, to.list(count));
+            Device cuGraphAddDependencies_v2 cuGraphRemoveDependencies_v2:
+                (graph: CUgraph, from: In<CUgraphNode>, to: In<CUgraphNode>, edges: In<u64>,
+                    count: usize)
+                => graphs::change_edges(call, graph, to.list(count));
+
+            // Reading them.
+            Device cuGraphChildGraphNodeGetGraph: (node: CUgraphNode, child: Out<CUgraph>)
+                => graphs::open_child(call, node);
+            Device cuGraphGetNodes: (graph: CUgraph, nodes: Out<CUgraphNode>, count: Out<usize>)
+                => call.forward();
+            Device cuGraphNodeGetDependencies_v2:
+                (node: CUgraphNode, nodes: Out<CUgraphNode>, edges: Out<u64>, count: Out<usize>)
+                => call.forward();
+            Device cuGraphNodeGetType: (node: CUgraphNode, kind: Out<u32>) => call.forward();
+            Device cuGraphEventRecordNodeGetEvent cuGraphEventWaitNodeGetEvent
+                cuGraphHostNodeGetParams cuGraphKernelNodeGetParams_v2 cuGraphMemAllocNodeGetParams
+                cuGraphMemFreeNodeGetParams cuGraphMemcpyNodeGetParams cuGraphMemsetNodeGetParams:
+                (node: CUgraphNode, work: Pointer)
+                => call.forward();
+            Device cuGraphKernelNodeGetAttribute:
+                (node: CUgraphNode, which: u32, value: Out<CUlaunchAttributeValue>)
+                => call.forward();
+
+            // Executable graphs.
+            Device cuGraphInstantiate cuGraphInstantiate_v2:
+                (made: Out<CUgraphExec>, graph: CUgraph, failed: Out<CUgraphNode>, log: Pointer,
+                    room: usize)
+                => graphs::instantiate(call, made, graph, 0);
+            Device cuGraphInstantiateWithFlags: (made: Out<CUgraphExec>, graph: CUgraph, flags: u64)
+                => graphs::instantiate(call, made, graph, flags);
+            // The options begin with the flags.
+            Device cuGraphInstantiateWithParams cuGraphInstantiateWithParams_ptsz:
+                (made: Out<CUgraphExec>, graph: CUgraph, options: Pointer)
+                => graphs::instantiate(call, made, graph, options.to().read()?);
+            Record cuGraphExecDestroy: (graph: CUgraphExec)
+                => graphs::destroy_executable(call, graph);
+            Device cuGraphExecUpdate:
+                (graph: CUgraphExec, source: CUgraph, failed: Out<CUgraphNode>, result: Out<u32>)
+                => graphs::update(call, graph, source);
+            Device cuGraphExecUpdate_v2: (graph: CUgraphExec, source: CUgraph, result: Pointer)
+                => graphs::update(call, graph, source);
+            Device cuGraphNodeSetEnabled: (graph: CUgraphExec, node: CUgraphNode, is_enabled: u32)
+                => graphs::enable_node(call, graph, node, is_enabled != 0);
+            Device cuGraphExecNodeSetParams: (graph: CUgraphExec, node: CUgraphNode, work: Pointer)
+                => graphs::update_node(call, graph, node, |made, scratch| cu!(cuGraphAddNode(made,
+                    scratch, In::NULL, 0, work)));
+            Device cuGraphExecKernelNodeSetParams:
+                (graph: CUgraphExec, node: CUgraphNode, work: Pointer)
+                => graphs::update_node(call, graph, node, |made, scratch|
+                    cu!(cuGraphAddKernelNode(made, scratch, In::NULL, 0, work)));
+            Device cuGraphExecKernelNodeSetParams_v2:
+                (graph: CUgraphExec, node: CUgraphNode, work: Pointer)
+                => graphs::update_node(call, graph, node, |made, scratch|
+                    cu!(cuGraphAddKernelNode_v2(made, scratch, In::NULL, 0, work)));
+            Device cuGraphExecMemcpyNodeSetParams:
+                (graph: CUgraphExec, node: CUgraphNode, work: Pointer, context: CUcontext)
+                => graphs::update_node(call, graph, node, |made, scratch|
+                    cu!(cuGraphAddMemcpyNode(made, scratch, In::NULL, 0, work, context)));
+            Device cuGraphExecMemsetNodeSetParams:
+                (graph: CUgraphExec, node: CUgraphNode, work: Pointer, context: CUcontext)
+                => graphs::update_node(call, graph, node, |made, scratch|
+                    cu!(cuGraphAddMemsetNode(made, scratch, In::NULL, 0, work, context)));
+            Device cuGraphExecHostNodeSetParams:
+                (graph: CUgraphExec, node: CUgraphNode, work: Pointer)
+                => graphs::update_node(call, graph, node, |made, scratch|
+                    cu!(cuGraphAddHostNode(made, scratch, In::NULL, 0, work)));
+            Device cuGraphExecBatchMemOpNodeSetParams:
+                (graph: CUgraphExec, node: CUgraphNode, work: Pointer)
+                => graphs::update_node(call, graph, node, |made, scratch|
+                    cu!(cuGraphAddBatchMemOpNode(made, scratch, In::NULL, 0, work)));
+            Device cuGraphExecExternalSemaphoresSignalNodeSetParams:
+                (graph: CUgraphExec, node: CUgraphNode, work: Pointer)
+                => graphs::update_node(call, graph, node, |made, scratch|
+                    cu!(cuGraphAddExternalSemaphoresSignalNode(made, scratch, In::NULL, 0, work)));
+            Device cuGraphExecExternalSemaphoresWaitNodeSetParams:
+                (graph: CUgraphExec, node: CUgraphNode, work: Pointer)
+                => graphs::update_node(call, graph, node, |made, scratch|
+                    cu!(cuGraphAddExternalSemaphoresWaitNode(made, scratch, In::NULL, 0, work)));
+            Device cuGraphExecChildGraphNodeSetParams:
+                (graph: CUgraphExec, node: CUgraphNode, child: CUgraph)
+                => graphs::update_node(call, graph, node, |made, scratch|
+                    cu!(cuGraphAddChildGraphNode(made, scratch, In::NULL, 0, child)));
+            Device cuGraphExecEventRecordNodeSetEvent:
+                (graph: CUgraphExec, node: CUgraphNode, event: CUevent)
+                => graphs::update_node(call, graph, node, |made, scratch|
+                    cu!(cuGraphAddEventRecordNode(made, scratch, In::NULL, 0, event)));
+            Device cuGraphExecEventWaitNodeSetEvent:
+                (graph: CUgraphExec, node: CUgraphNode, event: CUevent)
+                => graphs::update_node(call, graph, node, |made, scratch|
+                    cu!(cuGraphAddEventWaitNode(made, scratch, In::NULL, 0, event)));
+        ] }
+    };
+}

@@ -1,0 +1,139 @@
+//! Memory.
+
+macro_rules! memory_rows {
+    ($next:ident $($later:ident)*; $($groups:tt)*) => {
+        $next! { $($later)*; $($groups)* [exact call real;
+            Device cuMemAlloc_v2: (made: Out<CUdeviceptr>, bytes: usize)
+                => memory::allocate(call, made, bytes);
+            Device cuMemAllocPitch_v2:
+                (made: Out<CUdeviceptr>, pitch: Out<usize>, width: usize, height: usize,
+                    element: u32)
+                => memory::allocate_pitched(call, made, pitch, [width, height], element);
+            Record cuMemAllocHost_v2: (made: Out<Pointer>, bytes: usize)
+                => memory::allocate_pinned(call, made.cast(), bytes, 0);
+            Record cuMemHostAlloc: (made: Out<Pointer>, bytes: usize, flags: u32)
+                => memory::allocate_pinned(call, made.cast(), bytes, flags);
+            Record cuMemFree_v2: (address: CUdeviceptr) => memory::free(call, address, false);
+            Record cuMemFreeHost: (address: Pointer) => memory::free(call, address.0, true);
+            Record cuMemHostRegister cuMemHostRegister_v2:
+                (address: Pointer, bytes: usize, flags: u32)
+                => memory::register(call, address.0, bytes, move || real(address, bytes, flags));
+            Record cuMemHostUnregister: (address: Pointer) => memory::unregister(call, address.0);
+            Device cuMemGetInfo_v2: (free: Out<usize>, total: Out<usize>) => call.forward();
+
+            // Questions about an address.
+            Record cuPointerGetAttribute: (value: Pointer, which: u32, address: CUdeviceptr)
+                => pointers::get_attribute(call, value, which, address);
+            Record cuPointerGetAttributes:
+                (count: u32, which: In<u32>, values: In<Pointer>, address: CUdeviceptr)
+                => pointers::get_attributes(call, which.list(count as usize), values.list(count as
+                    usize), address);
+            Device cuPointerSetAttribute: (value: Pointer, which: u32, address: CUdeviceptr)
+                => pointers::set_attribute(call, which, address);
+            Record cuMemGetAddressRange_v2:
+                (start: Out<CUdeviceptr>, bytes: Out<usize>, address: CUdeviceptr)
+                => pointers::get_range(call, start, bytes, address);
+            Record cuMemHostGetFlags: (flags: Out<u32>, address: Pointer)
+                => pointers::get_pinned_flags(call, flags, address.0);
+            Record cuMemHostGetDevicePointer_v2:
+                (found: Out<CUdeviceptr>, address: Pointer, flags: u32)
+                => pointers::get_device_address(call, found, address.0);
+            Device cuIpcGetMemHandle cuMemPoolExportPointer: (handle: Pointer, address: CUdeviceptr)
+                => pointers::share(call, address);
+
+            // Pools.
+            Device cuMemPoolCreate: (made: Out<CUmemoryPool>, properties: In<CUmemPoolProps>)
+                => pools::create(call, made, properties.read()?);
+            Record cuMemPoolDestroy: (pool: CUmemoryPool) => pools::destroy(call, pool);
+            Device cuDeviceGetDefaultMemPool cuDeviceGetMemPool:
+                (found: Out<CUmemoryPool>, device: CUdevice)
+                => pools::find(call, found, Place::of(device), move |found, _| real(found, device));
+            Device cuMemGetDefaultMemPool cuMemGetMemPool:
+                (found: Out<CUmemoryPool>, location: In<CUmemLocation>, kind: u32)
+                => pools::find(call, found, Place { location: location.read()?, kind }, move |found,
+                    location| real(found, location, kind));
+            Device cuDeviceSetMemPool: (device: CUdevice, pool: CUmemoryPool)
+                => pools::make_current(call, pool, Place::of(device), move |_, pool| real(device,
+                    pool));
+            Device cuMemSetMemPool: (location: In<CUmemLocation>, kind: u32, pool: CUmemoryPool)
+                => pools::make_current(call, pool, Place { location: location.read()?, kind }, move
+                    |location, pool| real(location, kind, pool));
+            Device cuMemPoolSetAttribute: (pool: CUmemoryPool, which: u32, value: Pointer)
+                => pools::set_attribute(call, pool, which, value);
+            Device cuMemPoolGetAttribute: (pool: CUmemoryPool, which: u32, value: Pointer)
+                => pools::get_attribute(call, pool, which, value);
+            Device cuMemPoolSetAccess:
+                (pool: CUmemoryPool, changes: In<CUmemAccessDesc>, count: usize)
+                => pools::set_access(call, pool, changes.list(count));
+            Record cuMemPoolTrimTo: (pool: CUmemoryPool, kept: usize)
+                => pools::trim(call, pool, kept);
+            Device cuMemAllocAsync cuMemAllocAsync_ptsz:
+                (made: Out<CUdeviceptr>, bytes: usize, stream: CUstream)
+                => pools::allocate(call, made, bytes, None, stream);
+            Device cuMemAllocFromPoolAsync cuMemAllocFromPoolAsync_ptsz:
+                (made: Out<CUdeviceptr>, bytes: usize, pool: CUmemoryPool, stream: CUstream)
+                => pools::allocate(call, made, bytes, Some(pool), stream);
+            Record cuMemFreeAsync cuMemFreeAsync_ptsz: (address: CUdeviceptr, stream: CUstream)
+                => pools::free(call, address, stream);
+
+            // Virtual memory.
+            Device cuMemAddressReserve:
+                (made: Out<CUdeviceptr>, bytes: usize, alignment: usize, hint: CUdeviceptr,
+                    flags: u64)
+                => virtual_memory::reserve(call, made, bytes, alignment, hint, flags);
+            Record cuMemAddressFree: (start: CUdeviceptr, bytes: usize)
+                => virtual_memory::unreserve(call, span(start, bytes));
+            Device cuMemGetAllocationGranularity:
+                (bytes: Out<usize>, properties: In<CUmemAllocationProp>, which: u32)
+                => call.forward();
+            Device cuMemCreate:
+                (made: Out<CUmemGenericAllocationHandle>, bytes: usize,
+                    properties: In<CUmemAllocationProp>, flags: u64)
+                => virtual_memory::create(call, made, bytes, properties.read()?, flags);
+            Device cuMemRetainAllocationHandle:
+                (found: Out<CUmemGenericAllocationHandle>, address: Pointer)
+                => virtual_memory::retain(call, found, address.0);
+            Record cuMemRelease: (handle: CUmemGenericAllocationHandle)
+                => virtual_memory::release(call, handle);
+            Device cuMemMap:
+                (start: CUdeviceptr, bytes: usize, offset: usize,
+                    handle: CUmemGenericAllocationHandle, flags: u64)
+                => virtual_memory::map(span(start, bytes), offset, handle, |handle| real(start,
+                    bytes, offset, handle, flags));
+            Record cuMemUnmap: (start: CUdeviceptr, bytes: usize)
+                => virtual_memory::unmap(call, span(start, bytes));
+            Device cuMemSetAccess:
+                (start: CUdeviceptr, bytes: usize, changes: In<CUmemAccessDesc>, count: usize)
+                => virtual_memory::set_access(call, span(start, bytes), changes.list(count));
+            Device cuMemGetAllocationPropertiesFromHandle:
+                (properties: Out<CUmemAllocationProp>, handle: CUmemGenericAllocationHandle)
+                => virtual_memory::get_properties(call, properties, handle);
+
+            // Memory that is shared.
+            Device cuMemExportToShareableHandle:
+                (exported: Pointer, handle: CUmemGenericAllocationHandle, kind: u32, flags: u64)
+                => virtual_memory::export(exported, handle, kind, |handle| real(exported, handle,
+                    kind, flags));
+            Device cuMemImportFromShareableHandle:
+                (made: Out<CUmemGenericAllocationHandle>, exported: Pointer, kind: u32)
+                => losses::make(call, "memory of another process", made, Key::Handle,
+                    Life::Process);
+            Device cuMemGetHandleForAddressRange:
+                (exported: Pointer, start: CUdeviceptr, bytes: usize, kind: u32, flags: u64)
+                => call.forward().map(|()| virtual_memory::disown(exported, kind));
+            Device cuMemPoolExportToShareableHandle:
+                (exported: Pointer, pool: CUmemoryPool, kind: u32, flags: u64)
+                => losses::leave(call, "a pool that other processes use", pool).map(|()|
+                    virtual_memory::disown(exported, kind));
+            Device cuMulticastBindMem:
+                (group: CUmemGenericAllocationHandle, at: usize,
+                    handle: CUmemGenericAllocationHandle, offset: usize, bytes: usize, flags: u64)
+                => real(group, at, virtual_memory::drivers_handle(handle)?, offset, bytes, flags);
+            Device cuMulticastBindMem_v2:
+                (group: CUmemGenericAllocationHandle, device: CUdevice, at: usize,
+                    handle: CUmemGenericAllocationHandle, offset: usize, bytes: usize, flags: u64)
+                => real(group, device, at, virtual_memory::drivers_handle(handle)?, offset, bytes,
+                    flags);
+        ] }
+    };
+}

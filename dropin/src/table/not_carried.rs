@@ -1,0 +1,131 @@
+//! What is not carried, which a recovery names before it would lose it.
+
+macro_rules! not_carried_rows {
+    ($next:ident $($later:ident)*; $($groups:tt)*) => {
+        $next! { $($later)*; $($groups)* [leading call real;
+            Device cuMemAllocManaged: (made: Out<CUdeviceptr>)
+                => losses::make_memory(call, "managed memory", made);
+            Device cuLibraryGetManaged: (address: Pointer, bytes: Pointer, library: CUlibrary)
+                => losses::leave(call, "a managed variable", library);
+            Device cuIpcOpenMemHandle cuIpcOpenMemHandle_v2 cuMemPoolImportPointer:
+                (made: Out<CUdeviceptr>)
+                => losses::make_memory(call, "memory of another process", made);
+            Record cuIpcCloseMemHandle: (address: CUdeviceptr)
+                => objects::release(call, Key::Allocation(address));
+            Device cuMemPoolImportFromShareableHandle: (made: Out<CUmemoryPool>)
+                => losses::make(call, "memory of another process", made, Key::Handle,
+                    Life::Process);
+            Device cuEventCreateFromEGLSync cuIpcOpenEventHandle: (made: Out<CUevent>)
+                => losses::make_handle(call, "a foreign event", made);
+            Device cuIpcGetEventHandle: (handle: Pointer, event: CUevent)
+                => losses::leave(call, "an event that other processes use", event);
+            Device cuArray3DCreate cuArray3DCreate_v2 cuArrayCreate cuArrayCreate_v2
+                cuExternalMemoryGetMappedMipmappedArray cuMipmappedArrayCreate:
+                (made: Out<Pointer>)
+                => losses::make_handle(call, "an array", made.cast());
+            Device cuTexObjectCreate: (made: Out<usize>)
+                => losses::make(call, "a texture", made, losses::texture, Life::Context);
+            Record cuTexObjectDestroy: (texture: usize)
+                => objects::release(call, Key::Texture(texture, call.local.context()));
+            Device cuSurfObjectCreate: (made: Out<usize>)
+                => losses::make(call, "a surface", made, losses::surface, Life::Context);
+            Record cuSurfObjectDestroy: (surface: usize)
+                => objects::release(call, Key::Surface(surface, call.local.context()));
+            Device cuTexRefCreate: (made: Out<Pointer>)
+                => losses::make_handle(call, "a texture reference", made.cast());
+            Device cuModuleGetSurfRef cuModuleGetTexRef: (found: Pointer, module: CUmodule)
+                => losses::leave(call, "a texture or surface reference", module);
+            Device cuLibraryGetUnifiedFunction: (found: Pointer, library: CUlibrary)
+                => losses::leave(call, "a pointer to a unified function", library);
+            Device cuLinkCreate cuLinkCreate_v2:
+                (count: u32, names: Pointer, values: Pointer, made: Out<Pointer>)
+                => losses::make_handle(call, "a link that is under way", made.cast());
+            Device cuGraphicsEGLRegisterImage cuGraphicsGLRegisterBuffer cuGraphicsGLRegisterImage
+                cuGraphicsVDPAURegisterOutputSurface cuGraphicsVDPAURegisterVideoSurface:
+                (made: Out<Pointer>)
+                => losses::make_handle(call, "a graphics resource", made.cast());
+            Device cuImportExternalMemory cuImportExternalSemaphore: (made: Out<Pointer>)
+                => losses::make_handle(call, "external memory or a semaphore", made.cast());
+            Device cuExternalMemoryGetMappedBuffer: (made: Out<CUdeviceptr>)
+                => losses::make_memory(call, "external memory or a semaphore", made);
+            Device cuGreenCtxCreate: (made: Out<Pointer>)
+                => losses::make(call, "a green context", made.cast(), Key::Handle, Life::Process);
+            Device cuCtxFromGreenCtx cuGreenCtxStreamCreate: (made: Out<Pointer>, green: Pointer)
+                => losses::make_part(call, "a green context", made.cast(), green.0);
+            Device cuMulticastCreate: (made: Out<usize>)
+                => losses::make(call, "a multicast object", made, Key::Handle, Life::Process);
+            Record cuArrayDestroy cuDestroyExternalMemory cuDestroyExternalSemaphore
+                cuGraphicsUnregisterResource cuGreenCtxDestroy cuLinkDestroy cuMipmappedArrayDestroy
+                cuTexRefDestroy:
+                (handle: Pointer)
+                => objects::destroy(call, handle.0);
+            Device cuUserObjectCreate:
+                (made: Out<Pointer>, data: Pointer, destroy: Pointer, count: u32)
+                => losses::make_user_object(call, made.cast(), count);
+            Record cuUserObjectRetain: (object: Pointer, count: u32)
+                => losses::share_user_object(call, object.0, count.into());
+            Record cuUserObjectRelease: (object: Pointer, count: u32)
+                => losses::share_user_object(call, object.0, -i64::from(count));
+            Device cuGraphRetainUserObject: (graph: CUgraph, object: Pointer, count: u32, flags: u32)
+                => losses::give_user_object_to_graph(call, object.0, count, flags);
+            Device cuFuncSetBlockShape cuFuncSetSharedSize cuParamSetSize cuParamSetTexRef
+                cuParamSetf cuParamSeti cuParamSetv:
+                (function: CUfunction)
+                => losses::leave(call, "a CUDA 3 launch's state", function);
+            Device cuCoredumpRegisterCompleteCallback cuCoredumpRegisterStartCallback
+                cuCoredumpSetAttribute cuCoredumpSetAttributeGlobal: ()
+                => losses::leave(call, "a setting or a callback for core dumps", 0);
+            Device cuCtxAttach cuCtxDetach cuDevResourceGenerateDesc cuEGLApiInit
+                cuEGLStreamConsumerAcquireFrame cuEGLStreamConsumerConnect
+                cuEGLStreamConsumerConnectWithFlags cuEGLStreamConsumerDisconnect
+                cuEGLStreamConsumerReleaseFrame cuEGLStreamProducerConnect
+                cuEGLStreamProducerDisconnect cuEGLStreamProducerPresentFrame
+                cuEGLStreamProducerReturnFrame cuGLCtxCreate cuGLCtxCreate_v2 cuGLInit
+                cuGLMapBufferObject cuGLMapBufferObjectAsync cuGLMapBufferObjectAsync_v2
+                cuGLMapBufferObjectAsync_v2_ptsz cuGLMapBufferObject_v2 cuGLMapBufferObject_v2_ptds
+                cuGLRegisterBufferObject cuGLSetBufferObjectMapFlags cuLogicalEndpointAddDevice
+                cuLogicalEndpointBindAddr cuLogicalEndpointBindMem cuLogicalEndpointCreate
+                cuLogicalEndpointDestroy cuLogicalEndpointExport cuLogicalEndpointIdRelease
+                cuLogicalEndpointIdReserve cuLogicalEndpointImport cuLogicalEndpointUnbind
+                cuMemAlloc cuMemAllocHost cuMemAllocPitch cuModuleGetGlobal
+                cuStreamBeginCaptureToCig cuStreamBeginCaptureToCig_ptsz
+                cuStreamBeginRecaptureToGraph cuStreamBeginRecaptureToGraph_ptsz
+                cuStreamEndCaptureToCig cuStreamEndCaptureToCig_ptsz cuVDPAUCtxCreate
+                cuVDPAUCtxCreate_v2: ()
+                => losses::leave(call, "what this function makes or changes", 0);
+
+            // These use only what is noted above, and leave nothing of their own.
+            Device cuArray3DGetDescriptor cuArray3DGetDescriptor_v2 cuArrayGetDescriptor
+                cuArrayGetDescriptor_v2 cuArrayGetMemoryRequirements cuArrayGetPlane
+                cuArrayGetSparseProperties cuCoredumpDeregisterCompleteCallback
+                cuCoredumpDeregisterStartCallback cuGLUnmapBufferObject cuGLUnmapBufferObjectAsync
+                cuGLUnregisterBufferObject cuGraphConditionalHandleCreate cuGraphReleaseUserObject
+                cuGraphicsMapResources cuGraphicsMapResources_ptsz
+                cuGraphicsResourceGetMappedEglFrame cuGraphicsResourceGetMappedMipmappedArray
+                cuGraphicsResourceGetMappedPointer cuGraphicsResourceGetMappedPointer_v2
+                cuGraphicsResourceSetMapFlags cuGraphicsResourceSetMapFlags_v2
+                cuGraphicsSubResourceGetMappedArray cuGraphicsUnmapResources
+                cuGraphicsUnmapResources_ptsz cuGreenCtxGetDevResource cuGreenCtxGetId cuLinkAddData
+                cuLinkAddData_v2 cuLinkAddFile cuLinkAddFile_v2 cuLinkComplete cuMemMapArrayAsync
+                cuMemMapArrayAsync_ptsz cuMemcpyAtoA cuMemcpyAtoA_v2 cuMemcpyAtoA_v2_ptds
+                cuMemcpyAtoD cuMemcpyAtoH cuMemcpyAtoHAsync cuMemcpyDtoA_v2 cuMemcpyDtoA_v2_ptds
+                cuMemcpyHtoAAsync cuMemcpyHtoAAsync_v2 cuMemcpyHtoAAsync_v2_ptsz cuMemcpyHtoA_v2
+                cuMemcpyHtoA_v2_ptds cuMipmappedArrayGetLevel cuMipmappedArrayGetMemoryRequirements
+                cuMipmappedArrayGetSparseProperties cuMulticastAddDevice cuMulticastBindAddr
+                cuMulticastBindAddr_v2 cuMulticastUnbind cuSurfObjectGetResourceDesc
+                cuSurfRefGetArray cuSurfRefSetArray cuTexObjectGetResourceDesc
+                cuTexObjectGetResourceViewDesc cuTexObjectGetTextureDesc cuTexRefGetAddress
+                cuTexRefGetAddressMode cuTexRefGetAddress_v2 cuTexRefGetArray cuTexRefGetBorderColor
+                cuTexRefGetFilterMode cuTexRefGetFlags cuTexRefGetFormat cuTexRefGetMaxAnisotropy
+                cuTexRefGetMipmapFilterMode cuTexRefGetMipmapLevelBias cuTexRefGetMipmapLevelClamp
+                cuTexRefGetMipmappedArray cuTexRefSetAddress cuTexRefSetAddress2D
+                cuTexRefSetAddress2D_v2 cuTexRefSetAddress2D_v3 cuTexRefSetAddressMode
+                cuTexRefSetAddress_v2 cuTexRefSetArray cuTexRefSetBorderColor cuTexRefSetFilterMode
+                cuTexRefSetFlags cuTexRefSetFormat cuTexRefSetMaxAnisotropy
+                cuTexRefSetMipmapFilterMode cuTexRefSetMipmapLevelBias cuTexRefSetMipmapLevelClamp
+                cuTexRefSetMipmappedArray cuWaitExternalSemaphoresAsync
+                cuWaitExternalSemaphoresAsync_ptsz: ()
+                => call.forward();
+        ] }
+    };
+}

@@ -1,0 +1,355 @@
+//! The work that has been queued and that nobody has seen finish. After a fault, that is what may
+//! not have run.
+
+use super::effect::{ANYWHERE, Effect, Span, Stream, Ticket};
+use crate::gate::threads;
+use relight_sys::hash::{WordMap, WordSet};
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+/// A launch blocks once its stream has about this many unfinished, so older ones have run.
+const LAUNCHES_KEPT: usize = 1024;
+const WRITES_KEPT: usize = 8192;
+
+/// With this many entries in a list, those of threads that have ended are dropped.
+const CROWDED: usize = 256;
+
+/// Who queues something: a thread's number, and its current context.
+#[derive(Clone, Copy)]
+pub struct Author {
+    pub thread: usize,
+    pub context: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    pub context: usize,
+    /// Whether it is not ordered with its context's default stream.
+    is_independent: bool,
+    /// The latest ticket of any kind, and the latest with a result that could be lost.
+    latest: Ticket,
+    pub work: Ticket,
+    pub finished: Ticket,
+    /// Each launch's kernel or graph.
+    launches: VecDeque<(Ticket, usize)>,
+    /// What the work may write. Up to the ticket `writes_anywhere` that is not known.
+    writes: VecDeque<(Ticket, Range<usize>)>,
+    writes_anywhere: Ticket,
+    /// Each thread that has used the stream, with the ticket of its latest work.
+    pub authors: Vec<(usize, Ticket)>,
+    /// Once this stream has finished a ticket, another has finished the work that it waited for.
+    awaited: Vec<(Ticket, Stream, Ticket)>,
+    /// The unfinished events that have a time.
+    timed: BTreeMap<Ticket, usize>,
+    /// Since when the work up to a ticket has been polled in vain.
+    polled: Option<(Ticket, Instant)>,
+    /// The latest work that may change variables, and the latest that a save of them follows.
+    changed: Ticket,
+    saved: Ticket,
+    /// For a default stream, `changed` over the streams that it is ordered with.
+    changed_beside: Ticket,
+}
+
+/// Where an event was last recorded.
+#[derive(Clone, Copy)]
+pub struct Event {
+    pub context: usize,
+    pub span: Span,
+    /// Whether all of the span has finished when the event has. A graph's event comes midway.
+    pub ends_span: bool,
+    /// The latest work before it.
+    pub(super) work: Ticket,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    pub(super) queues: WordMap<Stream, Queue>,
+    pub(super) events: WordMap<usize, Event>,
+    /// The events with times that have finished, and whose times nobody has taken yet.
+    pub to_time: WordSet<usize>,
+    /// A wait that begins now covers the work up to this ticket.
+    pub latest: Ticket,
+    /// The latest ticket with a result that could be lost.
+    pub(super) work: Ticket,
+}
+
+pub(super) fn live_threads() -> WordSet<usize> {
+    threads::all().iter().map(|thread| thread.number).chain([0]).collect()
+}
+
+impl Queue {
+    #[inline]
+    fn note_author(&mut self, thread: usize) {
+        match self.authors.iter_mut().find(|known| known.0 == thread) {
+            Some(known) => known.1 = self.work,
+            None => self.add_author(thread),
+        }
+    }
+
+    #[cold]
+    fn add_author(&mut self, thread: usize) {
+        if self.authors.len() >= CROWDED {
+            let live = live_threads();
+            self.authors.retain(|known| live.contains(&known.0));
+        }
+        self.authors.push((thread, self.work));
+    }
+
+    #[inline]
+    fn push_launch(&mut self, launched: usize) {
+        if self.launches.len() == LAUNCHES_KEPT {
+            self.launches.pop_front();
+        }
+        self.launches.push_back((self.work, launched));
+    }
+
+    #[inline]
+    fn push_writes(&mut self, writes: &[Range<usize>]) {
+        if writes == ANYWHERE {
+            return self.writes_anywhere = self.work;
+        }
+        self.writes.extend(writes.iter().map(|range| (self.work, range.clone())));
+        while self.writes.len() > WRITES_KEPT {
+            let dropped = self.writes.pop_front().map_or(0, |write| write.0);
+            self.writes_anywhere = self.writes_anywhere.max(dropped);
+        }
+    }
+
+    /// What its unfinished work may write.
+    pub fn unfinished_writes(&self) -> Vec<Range<usize>> {
+        let unknown = if self.writes_anywhere > self.finished { ANYWHERE } else { &[] };
+        self.writes.iter().map(|write| &write.1).chain(unknown).cloned().collect()
+    }
+}
+
+impl Ledger {
+    #[cold]
+    fn make_room_for(&mut self, stream: Stream) {
+        if !self.queues.contains_key(&stream) {
+            let live = live_threads();
+            let ended = self.queues.keys().filter(|stream| !live.contains(&stream.thread));
+            ended.copied().collect::<Vec<_>>().into_iter().for_each(|it| self.forget_stream(it));
+        }
+    }
+
+    #[inline(always)]
+    fn queue(&mut self, stream: Stream, context: usize) -> &mut Queue {
+        if stream.is_per_thread() && self.queues.len() >= CROWDED {
+            self.make_room_for(stream);
+        }
+        self.queues.entry(stream).or_insert_with(|| Queue { context, ..Queue::default() })
+    }
+
+    pub fn add_stream(&mut self, stream: Stream, context: usize, is_independent: bool) {
+        self.queues.insert(stream, Queue { context, is_independent, ..Queue::default() });
+    }
+
+    pub fn context_of(&self, stream: Stream) -> Option<usize> {
+        self.queues.get(&stream).map(|queue| queue.context)
+    }
+
+    /// Notes work that the driver has accepted.
+    #[inline(always)]
+    pub fn add(&mut self, effect: &Effect<'_>, author: Author, changes_variables: bool) -> Ticket {
+        self.latest += 1;
+        self.work = self.latest;
+        let ticket = self.latest;
+        let queue = self.queue(effect.stream, author.context);
+        (queue.latest, queue.work) = (ticket, ticket);
+        queue.note_author(author.thread);
+        queue.push_writes(effect.writes);
+        if effect.launched != 0 {
+            queue.push_launch(effect.launched);
+        }
+        if changes_variables {
+            queue.changed = ticket;
+            let (context, default) = (queue.context, Stream::legacy(queue.context));
+            if !queue.is_independent && effect.stream != default {
+                self.queue(default, context).changed_beside = ticket;
+            }
+        }
+        ticket
+    }
+
+    /// A ticket for something that has a place in the stream's order, and no result to lose.
+    pub fn mark(&mut self, stream: Stream, context: usize) -> Ticket {
+        self.latest += 1;
+        self.queue(stream, context).latest = self.latest;
+        self.latest
+    }
+
+    /// Whether a wait for `stream` would see work finish whose changes to variables are not saved.
+    pub fn needs_saving(&self, stream: Stream) -> bool {
+        let Some(own) = self.queues.get(&stream) else { return false };
+        let default = self.queues.get(&Stream::legacy(own.context));
+        let default = default.filter(|it| !own.is_independent && it.changed > it.saved);
+        own.changed.max(own.changed_beside).max(default.map_or(0, |it| it.changed)) > own.saved
+    }
+
+    /// The streams of a context whose own work has such changes.
+    pub fn unsaved_in(&self, context: usize) -> Vec<Stream> {
+        let is_unsaved = |queue: &Queue| queue.context == context && queue.changed > queue.saved;
+        self.queues.iter().filter(|it| is_unsaved(it.1)).map(|it| *it.0).collect()
+    }
+
+    /// Notes that a save of the variables follows the work of `stream` up to `ticket`.
+    pub fn note_saved(&mut self, stream: Stream, ticket: Ticket) {
+        self.queues.entry(stream).and_modify(|queue| queue.saved = queue.saved.max(ticket));
+    }
+
+    /// Notes that `event` follows `span`.
+    pub fn record_event(&mut self, event: usize, span: Span, ends_span: bool, is_timed: bool) {
+        self.forget_event(event);
+        let (context, work) = match span {
+            Span::Stream(stream, ticket) => {
+                let Some(queue) = self.queues.get_mut(&stream) else { return };
+                queue.timed.extend(is_timed.then_some((ticket, event)));
+                (queue.context, queue.work)
+            }
+            Span::Context(context, _) => (context, self.work),
+        };
+        self.events.insert(event, Event { context, span, ends_span, work });
+    }
+
+    pub fn event(&self, event: usize) -> Option<Event> {
+        self.events.get(&event).copied()
+    }
+
+    /// Notes that `event` has been seen to finish, whatever that says of its span.
+    pub fn finish_event(&mut self, event: usize, seen: &Event) {
+        if let Some(known) =
+            self.events.get_mut(&event).filter(|it| !it.ends_span && it.work == seen.work)
+        {
+            known.work = 0;
+            self.to_time.insert(event);
+        }
+    }
+
+    /// Whether some of the work before `event` has not been seen to finish.
+    pub(super) fn is_behind_work(&self, event: &Event) -> bool {
+        let is_unfinished = |queue: &Queue| queue.finished < event.work.min(queue.work);
+        match event.span {
+            Span::Stream(stream, _) => self.queues.get(&stream).is_some_and(is_unfinished),
+            Span::Context(context, _) => {
+                self.queues.values().any(|queue| queue.context == context && is_unfinished(queue))
+            }
+        }
+    }
+
+    /// Notes that `stream` waits for `event`, and so depends on the work before that.
+    pub fn await_event(&mut self, stream: Stream, author: Author, event: usize) {
+        let Some(event) = self.event(event) else { return };
+        let own = match self.is_behind_work(&event) {
+            true => self.add(&Effect::on(stream), author, false),
+            false => self.mark(stream, author.context),
+        };
+        if let (Span::Stream(other, theirs), true) = (event.span, event.ends_span) {
+            let awaited = &mut self.queue(stream, author.context).awaited;
+            awaited.retain(|known| known.1 != other || known.2 > theirs);
+            awaited.truncate(CROWDED);
+            awaited.push((own, other, theirs));
+        }
+    }
+
+    /// Notes that a wait has seen `span` finish.
+    pub fn finish(&mut self, span: Span) {
+        match span {
+            Span::Stream(stream, ticket) => {
+                let Some(queue) = self.queues.get_mut(&stream) else { return };
+                queue.finished = queue.finished.max(ticket);
+                queue.polled.take_if(|polled| polled.0 <= ticket);
+                queue.launches.drain(..queue.launches.partition_point(|it| it.0 <= ticket));
+                queue.writes.drain(..queue.writes.partition_point(|it| it.0 <= ticket));
+                while let Some(first) = queue.timed.first_entry().filter(|it| *it.key() <= ticket) {
+                    self.to_time.insert(first.remove());
+                }
+                let implied: Vec<_> = queue.awaited.extract_if(.., |it| it.0 <= ticket).collect();
+                for (_, other, theirs) in implied {
+                    self.finish(Span::Stream(other, theirs));
+                }
+            }
+            Span::Context(context, ticket) => {
+                let unfinished: Vec<_> = self.unfinished().filter(|it| it.1 == context).collect();
+                unfinished.into_iter().for_each(|it| self.finish(Span::Stream(it.0, ticket)));
+            }
+        }
+    }
+
+    /// Notes that a query found `span` unfinished, and returns for how long some of it has been.
+    pub fn poll_in_vain(&mut self, span: Span) -> Duration {
+        let Span::Stream(stream, ticket) = span else { return Duration::ZERO };
+        let Some(queue) = self.queues.get_mut(&stream) else { return Duration::ZERO };
+        let ticket = ticket.min(queue.latest);
+        // With newer work in the span, the work that was polled before may have finished.
+        queue.polled.take_if(|polled| polled.0 < ticket);
+        queue.polled.get_or_insert_with(|| (ticket, Instant::now())).1.elapsed()
+    }
+
+    /// Each stream that may have work left, with its context and its latest ticket.
+    pub fn unfinished(&self) -> impl Iterator<Item = (Stream, usize, Ticket)> {
+        let queues = self.queues.iter().filter(|(_, queue)| queue.latest > queue.finished);
+        queues.map(|(&stream, queue)| (stream, queue.context, queue.latest))
+    }
+
+    /// The kernels and graphs that may not have finished, in the order of their launches.
+    pub fn launches(&self) -> Vec<(Stream, usize)> {
+        let of_queue = |(&stream, queue): (_, &Queue)| -> Vec<_> {
+            queue.launches.iter().map(|&(ticket, launched)| (ticket, stream, launched)).collect()
+        };
+        let mut all: Vec<_> = self.queues.iter().flat_map(of_queue).collect();
+        all.sort_by_key(|launch| launch.0);
+        all.into_iter().map(|(_, stream, launched)| (stream, launched)).collect()
+    }
+
+    pub fn forget_event(&mut self, event: usize) {
+        self.to_time.remove(&event);
+        if let Some(Event { span: Span::Stream(stream, ticket), .. }) = self.events.remove(&event) {
+            self.queues.entry(stream).and_modify(|queue| _ = queue.timed.remove(&ticket));
+        }
+    }
+
+    /// A destroyed stream's work goes on, and only a wait for its context sees it finish.
+    pub fn forget_stream(&mut self, stream: Stream) {
+        let Some(old) = self.queues.remove(&stream) else { return };
+        self.latest += 1;
+        let (heir, ticket) = (Stream::destroyed(old.context), self.latest);
+        // The next stream may get the same handle.
+        for event in self.events.values_mut() {
+            if let Span::Stream(on, _) = &mut event.span
+                && *on == stream
+            {
+                (*on, event.ends_span) = (heir, false);
+                event.work = if event.work > old.finished { ticket } else { 0 };
+            }
+        }
+        let writes = old.unfinished_writes();
+        let queue = self.queue(heir, old.context);
+        queue.timed.extend(old.timed);
+        queue.latest = if old.latest > old.finished { ticket } else { queue.latest };
+        if old.work > old.finished {
+            queue.work = ticket;
+            queue.changed = if old.changed > old.saved { ticket } else { queue.changed };
+            queue.push_writes(&writes);
+            old.launches.into_iter().for_each(|(_, launched)| queue.push_launch(launched));
+            let authors = old.authors.into_iter().filter(|author| author.1 > old.finished);
+            authors.for_each(|(thread, _)| queue.note_author(thread));
+        }
+    }
+
+    pub fn forget_context(&mut self, context: usize) {
+        self.queues.retain(|_, queue| queue.context != context);
+        self.events.retain(|_, event| event.context != context);
+        self.to_time.retain(|event| self.events.contains_key(event));
+    }
+
+    /// After a restart nothing is queued, and no event has been recorded.
+    pub fn clear(&mut self) {
+        self.events.clear();
+        self.to_time.clear();
+        for queue in self.queues.values_mut() {
+            let Queue { context, is_independent, .. } = *queue;
+            *queue = Queue { context, is_independent, ..Queue::default() };
+        }
+    }
+}

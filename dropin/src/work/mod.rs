@@ -1,0 +1,21 @@
+//! The work that is queued: what has finished, what a fault took, and who must hear of that.
+//! Nothing here calls the driver.
+//!
+//! - `effect` describes one call that queues work.
+//! - `captures` knows the streams whose work goes into a graph.
+//! - `ledger` has what nobody has seen finish.
+//! - `notices` decides who is told of lost work.
+//! - `frameworks` recognises the parts of a framework that ask on behalf of nobody.
+//! - `tracker` holds the ledger and the notices for the process.
+//! - `callbacks` runs the program's host callbacks.
+//! - `model` tries the interleavings of work, waits and a recovery.
+
+pub mod callbacks;
+pub mod captures;
+pub mod effect;
+pub mod frameworks;
+pub mod ledger;
+#[cfg(test)]
+mod model;
+pub mod notices;
+pub mod tracker;
