@@ -244,7 +244,7 @@ impl<'a, S> Service<'a, S> {
     ) -> Option<Reply> {
         let generation = context.current();
         let outcome = match request {
-            Request::Prove => Ok(context.canary().map(|_| Some(Reply::Done))),
+            Request::Prove => Ok(prove(context).map(|()| Some(Reply::Done))),
             Request::Settle => Ok(finish(context).map(|()| Some(Reply::Done))),
             Request::Run { job, limit, grace } => {
                 let Some(handler) = self.jobs.get_mut(&*job) else {
@@ -276,6 +276,13 @@ impl<'a, S> Service<'a, S> {
             (None, Err(panic)) => Some(Reply::Panicked(shorten(&panic_message(&*panic)))),
         }
     }
+}
+
+/// Runs the canary on this thread. The parent keeps the time, and a helper thread would add its own
+/// start to every failover.
+#[track_caller]
+fn prove(context: &Context) -> Result<()> {
+    context.current()?.run_canary(std::panic::Location::caller()).map(drop)
 }
 
 /// Waits for relight's own work, under the deadline, and then for other libraries', which only

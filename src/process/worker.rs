@@ -35,6 +35,8 @@ pub(super) struct Worker {
     is_retired: AtomicBool,
     /// The latest request did not end well, and may have left work running.
     may_have_work: AtomicBool,
+    /// That work is a cancelled job's, and the worker may be killed under it.
+    has_unwanted_work: AtomicBool,
 }
 
 struct Line {
@@ -96,6 +98,7 @@ impl Builder for WorkersBuilder {
             retiring: crate::Cancel::new(),
             is_retired: AtomicBool::new(false),
             may_have_work: AtomicBool::new(false),
+            has_unwanted_work: AtomicBool::new(false),
         }))
     }
 
@@ -218,7 +221,9 @@ impl Worker {
     fn hear(&self, line: &mut Line, deadline: &Deadline) -> Result<Result<Frame, String>> {
         let heard = line.child.flush(deadline).and_then(|()| reply_from(&mut line.child, deadline));
         line.is_owed = heard.is_err();
-        self.may_have_work.store(matches!(heard, Err(_) | Ok((Reply::Overdue(_), _))), SeqCst);
+        let may_have_work = matches!(heard, Err(_) | Ok((Reply::Overdue(_), _)));
+        self.may_have_work.store(may_have_work, SeqCst);
+        self.has_unwanted_work.fetch_and(may_have_work, SeqCst);
         let trouble = match heard {
             Ok((Reply::Done, frame)) => return Ok(Ok(frame)),
             Ok((Reply::Panicked(message), _)) => return Ok(Err(message)),
@@ -243,7 +248,10 @@ impl Worker {
             Err(Trouble::Late(_)) if self.retiring.is_cancelled() => {
                 return Err(Error::Stale { fault: None });
             }
-            Err(Trouble::Late(cancelled)) => return Err(cancelled),
+            Err(Trouble::Late(cancelled)) => {
+                self.has_unwanted_work.store(line.child.may_kill, SeqCst);
+                return Err(cancelled);
+            }
             Ok(_) => Trouble::Broken("it sent a message out of turn".into()),
             Err(trouble) => trouble,
         };
@@ -305,6 +313,10 @@ impl Unit for Worker {
 
     fn finish_work(&self) -> Result<()> {
         self.ask(&Request::Settle, &(), &Deadline::current()).map(drop)
+    }
+
+    fn is_held_by_cancelled_job(&self) -> bool {
+        self.has_unwanted_work.load(SeqCst)
     }
 
     fn retire(&self) -> Teardown {

@@ -6,7 +6,7 @@ use super::failover::prove;
 use super::roster;
 use super::unit::Unit;
 use super::{Failure, Job};
-use crate::{Action, Deadline, Error, Overdue, Verdict, fork};
+use crate::{Action, Deadline, Error, OnTimeout, Overdue, Verdict, fork};
 use std::cell::Cell;
 use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
@@ -17,6 +17,9 @@ const STALL: Duration = Duration::from_secs(1);
 
 /// A wait for a spare gets this long, and four times what the first unit took to build.
 const SPARE_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The least time that a cancelled job gets to end by itself, once another needs its unit.
+const LAST_CHANCE: Duration = Duration::from_millis(50);
 
 /// The active unit counts as busy if it had an attempt this recently.
 const RECENTLY: Duration = Duration::from_millis(20);
@@ -146,7 +149,25 @@ impl Accepted {
         }
     }
 
+    /// Retires a unit whose cancelled job does not end within the time that another unit would take
+    /// to get. Returns whether it did.
+    fn evict_cancelled_job(&self, unit: &dyn Unit) -> bool {
+        let has_spare = !self.engine.lock().roster.spares.is_empty();
+        let wait = if has_spare { LAST_CHANCE } else { self.engine.build_time.max(LAST_CHANCE) };
+        let patience = Deadline::after(wait).on_timeout(OnTimeout::Leave);
+        let is_overdue =
+            matches!(patience.scope(|| unit.finish_work()), Err(Error::Timeout { .. }));
+        let must_go = is_overdue && patience.check().is_err();
+        if must_go {
+            unit.retire();
+        }
+        must_go
+    }
+
     fn finish_earlier_work(&self, unit: &dyn Unit) -> Result<(), Failure> {
+        if unit.is_held_by_cancelled_job() && self.evict_cancelled_job(unit) {
+            return Ok(());
+        }
         match self.limit.map_or(Deadline::never(), Deadline::after).scope(|| unit.finish_work()) {
             Err(
                 error @ (Error::Timeout { work: Overdue::StillRunning, .. } | Error::Cancelled),

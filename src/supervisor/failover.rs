@@ -23,8 +23,10 @@ impl Engine {
         let Some(lost) = state.roster.unseat(|unit| !unit.is_healthy()) else { return };
         let (fault, now) = (lost.fault(), Instant::now());
         state.counters.faults += u64::from(fault.is_some());
+        // Callers who give up are no sign of a sick GPU.
+        let was_evicted = fault.is_none() && lost.is_held_by_cancelled_job();
         state.pending = Some(Pending { lost, journal: Journal::default(), start: now });
-        if !is_rerun {
+        if !is_rerun && !was_evicted {
             let opened = state.breaker.count(fault);
             self.open_breaker(&mut state, opened);
         }

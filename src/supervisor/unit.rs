@@ -30,6 +30,10 @@ pub(crate) trait Unit: Any + Send + Sync {
     }
     /// Waits, under the current deadline, for what earlier jobs left running.
     fn finish_work(&self) -> Result<()>;
+    /// Whether a cancelled job may still keep the next one out, and retiring the unit would end it.
+    fn is_held_by_cancelled_job(&self) -> bool {
+        false
+    }
     /// Whether a cancelled job has left work whose deadline has passed.
     fn has_overdue_work(&self) -> bool {
         false

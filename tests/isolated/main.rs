@@ -56,6 +56,7 @@ const TESTS: &[Test] = tests![
     workers::a_mistake_or_a_panic_keeps_the_worker,
     workers::a_worker_that_was_killed_while_idle_costs_no_job,
     workers::a_job_that_closes_its_context_costs_only_its_worker,
+    workers::a_cancelled_job_does_not_hold_up_the_next_or_open_the_breaker,
     workers::a_blocked_standard_error_delays_no_job,
     workers::closed_standard_streams_harm_neither_jobs_nor_durable_memory,
     workers::under_mps_the_dead_go_first_and_a_busy_worker_is_not_killed,

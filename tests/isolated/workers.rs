@@ -19,6 +19,10 @@ pub fn serve_if_worker() {
         .job("panic", |_, _, ()| -> relight::Result<()> { panic!("on purpose") })
         .job("misbehave", |_, kit, how: String| misbehave(kit, &how))
         .job("spin", |_, kit, time| kit.spin(time))
+        .job("linger", |_, kit, sign: std::path::PathBuf| {
+            std::fs::write(sign, "").unwrap();
+            misbehave(kit, "sleep")
+        })
         .job("close", |context, _, ()| context.close().map(drop))
         .job("renew", |context, _, ()| context.renew().map(drop))
         .job("print", |_, _, length| Ok(_ = std::io::stdout().write_all(&vec![b'x'; length])))
@@ -153,6 +157,23 @@ pub fn a_job_that_closes_its_context_costs_only_its_worker() {
             "closed its worker's context",
         );
         assert_eq!(block_on(workers.spawn::<u64>(&Job::new("echo"), 7)).unwrap(), 7);
+    }
+}
+
+pub fn a_cancelled_job_does_not_hold_up_the_next_or_open_the_breaker() {
+    let (long, folder) = (Duration::from_secs(600), tempfile::tempdir().unwrap());
+    for standbys in [0, 1] {
+        let policy = Policy::new().standbys(standbys).breaker(0, long).cool_down(long);
+        let workers = builder().start(policy).unwrap();
+        workers.control().settle(&patient()).unwrap();
+        let (first, sign) = (pid(&workers), folder.path().join(standbys.to_string()));
+        let endless = workers.spawn::<()>(&Job::new("linger"), sign.clone());
+        eventually("the job begins", || sign.exists());
+        drop(endless);
+        assert_ne!(patient().scope(|| pid(&workers)), first);
+        assert!(!is_running(first));
+        let counters = workers.control().counters();
+        assert_eq!((counters.faults, counters.breaker_trips), (0, 0));
     }
 }
 
