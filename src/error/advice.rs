@@ -26,6 +26,17 @@ pub(super) fn for_code(code: Code) -> &'static str {
     }
 }
 
+/// The driver has one code for a lack of device memory, of host memory and of addresses.
+pub(super) fn for_lack_of_room(call: &str) -> &'static str {
+    match call {
+        "cuInit" | "cuMemAddressReserve" => {
+            "check what limits or takes the host's address space, such as ulimit -v or a sanitizer"
+        }
+        "cuMemHostRegister_v2" => "free some host memory, or pin less",
+        _ => for_code(Code::OUT_OF_MEMORY),
+    }
+}
+
 pub(super) fn for_io(error: &io::Error) -> &'static str {
     const OUT_OF_DESCRIPTORS: [Option<i32>; 2] = [Some(23), Some(24)];
     match error.kind() {

@@ -37,6 +37,7 @@ impl Error {
             Error::Driver { call: "cuMemHostRegister_v2", code: Code::NOT_SUPPORTED } => {
                 "no host memory can be pinned here, as under confidential computing, so copy slices"
             }
+            Error::Driver { call, code: Code::OUT_OF_MEMORY } => advice::for_lack_of_room(call),
             Error::Driver { code, .. } | Error::Module { code, .. } => advice::for_code(*code),
             Error::Missing { .. } => "upgrade it, or do without this feature",
             Error::Lost(_) => "the context is lost, so recover it and rebuild what it held",

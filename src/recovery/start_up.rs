@@ -273,12 +273,20 @@ fn out_of_memory(is_from_init: bool) -> Finding {
             "AddressSanitizer holds addresses that the driver needs",
             "set ASAN_OPTIONS=protect_shadow_gap=0",
         ),
+        (true, _) => say(
+            Wait,
+            "the driver cannot get the address space or the memory that it needs on the host",
+            "try again when host memory has been freed; if it lasts, look for what takes the \
+             process's addresses, such as a sanitizer, a sandbox or strict overcommit",
+        ),
         (false, true) => say(
             Wait,
             "there is no room for a context, on the GPU or within the process's limit on addresses",
             "try again when memory has been freed, or lift that limit (ulimit -v)",
         ),
-        _ => say(Wait, "the GPU has no room for a context", "try again when memory has been freed"),
+        (false, false) => {
+            say(Wait, "the GPU has no room for a context", "try again when memory has been freed")
+        }
     }
 }
 

@@ -6,9 +6,7 @@ use crate::fork::assert_in_fork;
 use crate::{driver, harness, private, set_env};
 use relight::Isolation::{Private, Shared};
 use relight::sim::{Injection, Sim};
-use relight::{
-    Access, Action, Code, Context, CopyError, Driver, DurableBuffer, Error, Monitor, Nvml,
-};
+use relight::{Access, Code, Context, CopyError, Driver, DurableBuffer, Error, Monitor, Nvml};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
@@ -153,7 +151,7 @@ pub fn a_remedy_takes_the_processs_limits_and_environment_into_account() {
     assert_has(verdict_on(Code::INVALID_DEVICE), "a dead one");
     set_env("CUDA_VISIBLE_DEVICES", "1,2, 2");
     assert_has(verdict_on(Code::INVALID_DEVICE), "names a GPU twice");
-    assert_eq!(verdict_on(Code::OUT_OF_MEMORY).action, Action::Wait);
+    assert_has(verdict_on(Code::OUT_OF_MEMORY), "wait: the driver cannot get the address space");
     let lower = |resource, limit| {
         let limits = libc::rlimit { rlim_cur: limit, rlim_max: limit };
         // SAFETY: the pointer is to a live value.

@@ -23,6 +23,24 @@ fn unrecovered(context: &Context) -> Box<Recovery> {
 }
 
 #[test]
+fn a_lack_of_room_on_the_host_is_not_put_down_to_the_gpu() {
+    for (function, part) in [
+        ("cuInit", "host's address space"),
+        ("cuMemAddressReserve", "host's address space"),
+        ("cuMemHostRegister_v2", "host memory"),
+        ("cuMemAlloc_v2", "device memory"),
+    ] {
+        let lab = Lab::new();
+        lab.sim.inject(Injection::new(Code::OUT_OF_MEMORY).at(function).forever());
+        let made = lab.builder(Private).build().and_then(|context| {
+            let durable = relight::DurableBuffer::<u8>::new(&context, 1)?;
+            durable.attach(&context, relight::Access::ReadOnly).map(drop)
+        });
+        assert_has(made.unwrap_err(), part);
+    }
+}
+
+#[test]
 fn loading_a_driver_starts_nothing() {
     let lab = Lab::new();
     assert_eq!(lab.driver.version().unwrap().to_string(), "13.0");
