@@ -85,6 +85,7 @@ impl Recipe {
             for setting in settings.all() {
                 settings.apply(&generation.domain, setting)?;
             }
+            generation.add_staging()?;
             let limit = Deadline::after(CANARY_LIMIT).on_timeout(OnTimeout::Leave);
             limit.alone(|| generation.run_canary(Location::caller()))
         });

@@ -3,6 +3,8 @@
 use super::canary::Canary;
 use super::ledger::Ledger;
 use super::recipe::{Ownership, Recipe};
+use super::staging::{Slot, Staging};
+use super::turns::Turns;
 use crate::domain::{Domain, Site};
 use crate::timeline::Timeline;
 use crate::{Deadline, Device, Driver, Error, OnTimeout, Result, Version, task};
@@ -26,7 +28,10 @@ pub(crate) struct Generation {
     pub version: Version,
     /// What the clones of its `Context` share. It is weak, so that no handle delays a teardown.
     pub(super) context: OnceLock<Weak<dyn Any + Send + Sync>>,
+    /// Shared by the copies that lend the caller's memory to the driver.
+    pub turns: Turns,
     canary: OnceLock<Canary>,
+    staging: OnceLock<Option<Staging>>,
 }
 
 /// Every generation whose teardown has not finished.
@@ -41,7 +46,7 @@ impl Generation {
         version: Version,
     ) -> Arc<Generation> {
         let timeline = Timeline::new(&domain, recipe.order_streams);
-        let (ledger, context, canary) = Default::default();
+        let (ledger, context, turns, canary, staging) = Default::default();
         let generation = Arc::new(Generation {
             domain,
             timeline,
@@ -51,7 +56,9 @@ impl Generation {
             device,
             version,
             context,
+            turns,
             canary,
+            staging,
         });
         lock(&LIVE).push(Arc::downgrade(&generation));
         generation
@@ -72,6 +79,16 @@ impl Generation {
         let _ =
             self.canary.set(Canary::new(&self.domain, &self.ledger, multiprocessors, may_reset)?);
         Ok(())
+    }
+
+    pub(super) fn add_staging(&self) -> Result<()> {
+        let _ = self.staging.set(Staging::new(&self.domain, &self.ledger)?);
+        Ok(())
+    }
+
+    /// Pinned room for a copy of `bytes`, if they are few and there is some to spare.
+    pub fn staging_slot(&self, bytes: usize) -> Option<Slot<'_>> {
+        self.staging.get()?.as_ref()?.take(bytes)
     }
 
     /// Runs the canary on this thread, and returns how many multiprocessors took part.

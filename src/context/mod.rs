@@ -3,6 +3,7 @@
 //! - `settings` has the limits and the cache preference, and `recipe` all of the options.
 //! - `object` has the kinds of thing that a context owns, and `ledger` is the record of them.
 //! - `canary` is the known-answer kernel.
+//! - `staging` is pinned memory for small copies, and `turns` leaves gaps between large ones.
 //! - `generation` is one life of a context: a domain, its timeline and its ledger.
 //! - `handle` makes objects and drops them, and `reclaim` releases what was dropped under work.
 //! - `pinned` registers host memory.
@@ -23,7 +24,9 @@ mod recipe;
 mod reclaim;
 mod settings;
 mod shared;
+mod staging;
 mod teardown;
+mod turns;
 
 pub use builder::ContextBuilder;
 pub(crate) use create::Owner;
@@ -37,3 +40,4 @@ pub use recipe::{Isolation, Monitor};
 pub(crate) use recipe::{Ownership, Recipe};
 pub use settings::{CachePreference, Limit};
 pub use shared::Context;
+pub(crate) use staging::Slot;

@@ -17,6 +17,11 @@ pub(crate) type Site = &'static Location<'static>;
 const SHORT_ALLOWANCE: Duration = Duration::from_millis(10);
 const LONG_ALLOWANCE: Duration = Duration::from_millis(200);
 
+/// With no kernel running, an overdue call is most likely just slow, and a kill would not hurry it.
+/// It counts as stuck once the watchdog has found it there this often, a short allowance apart.
+/// Looks are counted and not time, so that a pause of the whole process causes no kill.
+const LOOKS_WHILE_IDLE: u32 = 50;
+
 /// How a call may come to be stuck.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum CallKind {
@@ -26,6 +31,8 @@ pub(crate) enum CallKind {
     Blocking,
     /// A launch, which waits for its own kernel under `CUDA_LAUNCH_BLOCKING`.
     Launch,
+    /// A copy that is waited for at once, and so is never in the timeline.
+    Copy,
     /// The caller's own code, which may wait for work that it has launched.
     Raw,
     /// A series of queries. It keeps the deadline itself and tries the stop flag, unless one of
@@ -34,9 +41,15 @@ pub(crate) enum CallKind {
 }
 
 impl CallKind {
-    /// Whether the call may be waiting for work that the timeline has not heard of.
-    fn may_hide_work(self) -> bool {
-        matches!(self, CallKind::Launch | CallKind::Raw)
+    /// How often it must be found overdue before a kill, if the timeline knows of no running work.
+    fn looks_while_idle(self) -> u32 {
+        match self {
+            // These may be waiting for kernels that the timeline has not heard of.
+            CallKind::Launch | CallKind::Raw => 0,
+            // This waits for the GPU too, which may be taking turns with another context.
+            CallKind::Copy => LOOKS_WHILE_IDLE / 5,
+            CallKind::Quick | CallKind::Blocking | CallKind::Polling => LOOKS_WHILE_IDLE,
+        }
     }
 
     /// When a call that begins now is overdue, if ever.
@@ -44,7 +57,7 @@ impl CallKind {
         let at = deadline.at.filter(|_| deadline.on_timeout != OnTimeout::Leave)?;
         let (at, allowance) = match self {
             CallKind::Quick | CallKind::Launch => (at, LONG_ALLOWANCE),
-            CallKind::Blocking | CallKind::Raw => (at, SHORT_ALLOWANCE),
+            CallKind::Blocking | CallKind::Copy | CallKind::Raw => (at, SHORT_ALLOWANCE),
             CallKind::Polling => {
                 (at.checked_add(deadline.grace.max(SHORT_ALLOWANCE))?, SHORT_ALLOWANCE)
             }
@@ -74,14 +87,19 @@ struct Shared {
 struct State {
     calls: SlotMap<DefaultKey, Call>,
     next_wake: Option<Instant>,
+    last_look: Option<Instant>,
     thread: Option<JoinHandle<()>>,
     is_dismissed: bool,
+    /// How many [`SlowWork`]s there are.
+    slow_works: usize,
 }
 
 struct Call {
     due: Instant,
     site: Site,
     kind: CallKind,
+    /// How often it has been found overdue with nothing to explain that.
+    looks: u32,
     has_caused_kill: bool,
 }
 
@@ -100,7 +118,22 @@ impl Drop for TimedCall<'_> {
     }
 }
 
+/// Work that keeps the driver busy for long on the processor, such as compiling. Until this is
+/// dropped, other calls may be waiting behind it, and an idle context is not killed for them.
+pub(crate) struct SlowWork<'a>(&'a Shared);
+
+impl Drop for SlowWork<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.state).slow_works -= 1;
+    }
+}
+
 impl Watchdog {
+    pub fn expect_slow_work(&self) -> SlowWork<'_> {
+        lock(&self.0.state).slow_works += 1;
+        SlowWork(&self.0)
+    }
+
     /// Times a call, unless `deadline` can never ask for a kill.
     pub(super) fn time<T: Target>(
         &self,
@@ -120,7 +153,7 @@ impl Watchdog {
             state.next_wake = Some(due);
             self.0.changed.notify_one();
         }
-        let key = state.calls.insert(Call { due, site, kind, has_caused_kill: false });
+        let key = state.calls.insert(Call { due, site, kind, looks: 0, has_caused_kill: false });
         Some(TimedCall(&self.0, key))
     }
 
@@ -133,6 +166,22 @@ impl Watchdog {
     }
 }
 
+impl State {
+    /// Looks at the calls that were overdue at `now`, and returns one that calls for a kill.
+    fn find_stuck(&mut self, now: Instant, is_running: bool) -> Option<&mut Call> {
+        // New calls wake the watchdog too, and those looks must not count.
+        let is_time = self.last_look.is_none_or(|last| now >= last + SHORT_ALLOWANCE);
+        let counts = is_time && self.slow_works == 0;
+        if counts {
+            self.last_look = Some(now);
+        }
+        self.calls.values_mut().filter(|call| call.due <= now).find_map(|call| {
+            call.looks += u32::from(counts);
+            (is_running || call.looks >= call.kind.looks_while_idle()).then_some(call)
+        })
+    }
+}
+
 impl Shared {
     fn run(&self, target: &impl Target) {
         let mut state = lock(&self.state);
@@ -140,11 +189,9 @@ impl Shared {
             let now = Instant::now();
             if state.calls.values().any(|call| call.due <= now) {
                 drop(state);
-                // With nothing running a call is merely slow, and a kill would not hurry it.
                 let is_running = target.is_running();
                 state = lock(&self.state);
-                let mut overdue = state.calls.values_mut().filter(|call| call.due <= now);
-                if let Some(call) = overdue.find(|call| is_running || call.kind.may_hide_work()) {
+                if let Some(call) = state.find_stuck(now, is_running) {
                     call.has_caused_kill = true;
                     let site = call.site;
                     drop(state);

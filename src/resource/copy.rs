@@ -1,80 +1,14 @@
-//! Copies and fills, in the order of a stream.
+//! Copies and fills that are queued on a stream, and the checks that every copy makes.
 
 use super::slice::indices;
-use crate::domain::is_ready;
 use crate::timeline::{Name, Use, Uses};
-use crate::{Deadline, DeviceBuffer, DeviceSlice, Error, HostBuffer, Overdue, Result, Stream};
+use crate::{DeviceSlice, Error, HostBuffer, Result, Stream};
 use bytemuck::Pod;
 use relight_sys::types::CUstream;
 use relight_sys::{Api, CallError};
 use std::ops::RangeBounds;
 
-/// A copy with the caller's own memory goes in pieces of this size, between which a deadline or a
-/// cancellation can end it.
-pub(super) const PIECE: usize = 64 << 20;
-
 impl Stream {
-    /// Allocates a buffer and writes `values` into it.
-    ///
-    /// # Errors
-    /// As [`Context::alloc`](crate::Context::alloc) and [`Stream::write`].
-    #[track_caller]
-    pub fn upload<T: Pod>(&self, values: &[T]) -> Result<DeviceBuffer<T>> {
-        let buffer = DeviceBuffer::allocate(self.generation.clone(), values.len())?;
-        self.write(&buffer, values)?;
-        Ok(buffer)
-    }
-
-    /// Waits for the stream, and copies `values` to the device.
-    ///
-    /// # Errors
-    /// If the lengths differ, the target is read-only or another context's, or [as usual](Error).
-    #[doc(alias = "cuMemcpyHtoD")]
-    #[track_caller]
-    pub fn write<'a, T: Pod>(&self, to: impl Into<DeviceSlice<'a, T>>, values: &[T]) -> Result<()> {
-        let to = self.target(to.into(), values.len())?;
-        self.wait_before_lending(to.handle.uses.write())?;
-        // SAFETY: each piece is within both sides.
-        self.lend(to.bytes(), |api, at, bytes, stream| unsafe {
-            let from = values.as_ptr().byte_add(at);
-            api.cuMemcpyHtoDAsync_v2(to.address + at as u64, from.cast(), bytes, stream)
-        })?;
-        self.timeline().note_finished_write(&self.queue, &to.handle.uses);
-        Ok(())
-    }
-
-    /// Waits for the stream, and copies from the device into `values`.
-    ///
-    /// # Errors
-    /// If the lengths differ, the source is another context's, or [as usual](Error).
-    #[doc(alias = "cuMemcpyDtoH")]
-    #[track_caller]
-    pub fn read<'a, T: Pod>(
-        &self,
-        values: &mut [T],
-        from: impl Into<DeviceSlice<'a, T>>,
-    ) -> Result<()> {
-        let from = self.source(from.into(), values.len())?;
-        self.wait_before_lending(from.handle.uses.read())?;
-        // SAFETY: each piece is within both sides, and any bytes are a valid `T`.
-        self.lend(from.bytes(), |api, at, bytes, stream| unsafe {
-            let to = values.as_mut_ptr().byte_add(at);
-            api.cuMemcpyDtoHAsync_v2(to.cast(), from.address + at as u64, bytes, stream)
-        })
-    }
-
-    /// Waits for the stream, and copies from the device into a new vector.
-    ///
-    /// # Errors
-    /// As [`Stream::read`], or if the host has no room.
-    #[track_caller]
-    pub fn to_vec<'a, T: Pod>(&self, from: impl Into<DeviceSlice<'a, T>>) -> Result<Vec<T>> {
-        let from = from.into();
-        let mut values = zeroed_vec(from.len, "allocate a vector")?;
-        self.read(&mut values, from)?;
-        Ok(values)
-    }
-
     /// Queues a copy from pinned memory to the device.
     ///
     /// # Errors
@@ -237,49 +171,6 @@ impl Stream {
         if writes_all { Ok(()) } else { self.timeline().report_stopped_write(uses) }
     }
 
-    /// Waits for the stream here and not in the driver, which is what keeps a deadline. Only a read
-    /// takes results, and so hears of stopped work.
-    #[track_caller]
-    pub(super) fn wait_before_lending(&self, buffer: Use<'_>) -> Result<()> {
-        self.check_not_capturing("a copy that waits")?;
-        self.timeline().prepare(&self.queue, &[buffer])?;
-        match buffer.writes {
-            true => self.timeline().reach_if_busy(&self.queue).map(drop),
-            false => self.timeline().wait_to_read(&self.queue, buffer.uses),
-        }?;
-        self.generation.release_unused()
-    }
-
-    /// Copies `bytes` from or to the caller's memory, which the device has let go of on return.
-    /// `copy` takes a piece's offset and length.
-    #[track_caller]
-    pub(super) fn lend(
-        &self,
-        bytes: usize,
-        mut copy: impl FnMut(&Api, usize, usize, CUstream) -> Result<(), CallError>,
-    ) -> Result<()> {
-        let (domain, stream) = (&self.generation.domain, self.queue.raw.0);
-        for at in (0..bytes).step_by(PIECE) {
-            if at > 0 {
-                self.admit_next_piece()?;
-            }
-            // SAFETY: the stream is alive inside the gate.
-            let copied = domain.call_blocking(|api| unsafe {
-                finish(api, stream, copy(api, at, PIECE.min(bytes - at), stream))
-            });
-            copied.inspect_err(|_| domain.await_release_of_host_memory())?;
-        }
-        domain.check()
-    }
-
-    /// Ends a copy between two pieces, if its deadline has passed or it has been cancelled.
-    pub(super) fn admit_next_piece(&self) -> Result<()> {
-        Deadline::current().check().map_err(|error| match error {
-            Error::Timeout { .. } => self.generation.domain.timeout(Overdue::Stopped),
-            other => other,
-        })
-    }
-
     pub(super) fn pinned_pages<T>(&self, buffer: &HostBuffer<T>) -> Result<*mut T> {
         self.check_not_capturing("the use of a host buffer")?;
         buffer.pinned.handle.belongs_to(&self.generation, "host buffer")?;
@@ -303,35 +194,10 @@ impl Stream {
     }
 }
 
-/// `action` names the allocation in the error, if the host has no room.
-pub(super) fn zeroed_vec<T: Pod>(len: usize, action: &str) -> Result<Vec<T>> {
-    bytemuck::try_zeroed_vec(len)
-        .map_err(|()| Error::system(action)(std::io::ErrorKind::OutOfMemory.into()))
-}
-
 /// Refuses two runs of `bytes` that share any.
 pub(super) fn check_apart(one: u64, other: u64, bytes: usize) -> Result<()> {
     if one.abs_diff(other) < bytes as u64 {
         return Error::invalid("the source and the target overlap; copy through a third buffer");
     }
     Ok(())
-}
-
-/// Waits in the driver until the device has let go of what was `copied`, even if a call fails.
-///
-/// # Safety
-/// The stream must be alive, as it is inside the gate.
-pub(super) unsafe fn finish(
-    api: &Api,
-    stream: CUstream,
-    copied: Result<(), CallError>,
-) -> Result<(), CallError> {
-    // SAFETY: passed on to the caller.
-    unsafe {
-        api.cuStreamSynchronize(stream).and(copied).inspect_err(|_| {
-            while is_ready(api.cuStreamQuery(stream)) == Ok(false) {
-                std::thread::yield_now();
-            }
-        })
-    }
 }

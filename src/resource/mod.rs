@@ -19,6 +19,7 @@ mod pool;
 mod raw;
 mod slice;
 mod stream;
+mod transfer;
 
 pub use argument::Argument;
 pub use buffer::DeviceBuffer;

@@ -102,7 +102,11 @@ fn on_loading_thread<T: Send + 'static>(
     let thread = std::thread::Builder::new().name("relight-load".into());
     let thread = thread.stack_size(compiler_stack(input_bytes));
     let owned = generation.clone();
-    match Task::spawn_on(thread, move |_| work(owned, site)).wait(&Deadline::current()) {
+    let load = move |_: &_| {
+        let _slow = owned.domain.watchdog.expect_slow_work();
+        work(owned.clone(), site)
+    };
+    match Task::spawn_on(thread, load).wait(&Deadline::current()) {
         Err(error @ Error::Timeout { .. }) if timeline.is_running() => {
             Err(timeline.stop_overdue(error, &timeline.busy_streams(), site))
         }

@@ -1,9 +1,13 @@
 //! Copies between contexts, which may be on different GPUs and in different copies of the driver.
 
-use super::copy::{PIECE, check_apart, finish, zeroed_vec};
+use super::copy::check_apart;
+use super::transfer::{finish, zeroed_vec};
 use crate::{DeviceSlice, Result, Stream};
 use bytemuck::Pod;
 use std::sync::Arc;
+
+/// A copy goes in pieces of this size, between which a deadline or a cancellation can end it.
+const PIECE: usize = 64 << 20;
 
 impl Stream {
     /// Waits for this stream and for `peer`, and copies from a buffer of `peer`'s context to one
@@ -57,18 +61,26 @@ impl Stream {
         let (ours, theirs) = (&self.generation.domain, &peer.generation.domain);
         // The copy is made in our context, which would not notice a fault or a reset of theirs.
         theirs.ask_for_fault()?;
-        let copied = self.lend(to.len, |api, at, bytes, stream| {
-            let (to, from) = (to.address + at as u64, from.address + at as u64);
-            // SAFETY: each piece is within both sides, and both contexts are alive inside their
-            // gates until it has finished.
-            let copy = || unsafe {
-                let (target, source) = (ours.context.0, theirs.context.0);
-                finish(api, stream, api.cuMemcpyPeerAsync(to, target, from, source, bytes, stream))
-            };
-            // A gate that has shut stays shut, so the query below reports it.
-            theirs.gate.pass(copy).unwrap_or(Ok(()))
-        });
-        copied.and(theirs.ask_for_fault())?;
+        let copy_piece_at = |at: usize| {
+            self.copy_piece(at, |api, stream| {
+                let bytes = PIECE.min(to.len - at);
+                let (to, from) = (to.address + at as u64, from.address + at as u64);
+                // SAFETY: each piece is within both sides, and both contexts are alive inside their
+                // gates until it has finished.
+                let copy = || unsafe {
+                    let (target, source) = (ours.context.0, theirs.context.0);
+                    finish(
+                        api,
+                        stream,
+                        api.cuMemcpyPeerAsync(to, target, from, source, bytes, stream),
+                    )
+                };
+                // A gate that has shut stays shut, so the query below reports it.
+                theirs.gate.pass(copy).unwrap_or(Ok(()))
+            })
+        };
+        let copied = (0..to.len).step_by(PIECE).try_for_each(copy_piece_at);
+        copied.and(ours.check()).and(theirs.ask_for_fault())?;
         self.timeline().note_finished_write(&self.queue, &to.handle.uses);
         Ok(())
     }

@@ -82,6 +82,11 @@ impl Queue {
         self.capture.get().map(|capture| capture.pass()).transpose()
     }
 
+    /// The position of its latest operation.
+    pub fn position(&self) -> u64 {
+        self.progress.queued()
+    }
+
     /// All that has been queued so far.
     pub fn span(&self) -> Span {
         self.progress.span_to(self.progress.queued())

@@ -18,6 +18,8 @@ struct Things {
     /// Keeps a new module, so that its unloading is no part of the call.
     loaded: Option<Module>,
     other: DeviceBuffer<u64>,
+    /// Its copies are not staged.
+    large: DeviceBuffer<u8>,
     host: HostBuffer<u64>,
     pool: Pool,
     pooled: Option<DeviceBuffer<u64>>,
@@ -35,6 +37,7 @@ impl Things {
             module: context.load_module(kernels::WORK)?,
             loaded: None,
             other: context.alloc(2)?,
+            large: context.alloc(100_000)?,
             host: context.alloc_host(2)?,
             pooled: Some(kit.stream.alloc_from(&pool, 2)?),
             event: kit.stream.record_event()?,
@@ -70,6 +73,13 @@ fn verdict(action: Action) -> Result<()> {
     if action == Action::Continue { Ok(()) } else { Err(Error::Cancelled) }
 }
 
+fn borrow_and_reset_the_primary_context(lab: &Lab) -> Result<()> {
+    // It is never released, since a helper thread that is held may outlast this call.
+    let owner = std::mem::ManuallyDrop::new(lab.builder(Shared).primary().build()?);
+    // SAFETY: the context stays alive, and nobody uses what the reset destroys.
+    unsafe { lab.builder(Shared).borrowed(owner.as_raw()?).build()?.reset_primary().map(drop) }
+}
+
 /// Calls that enter the driver on the caller's thread, which only a kill can free.
 // SAFETY: the kernel does nothing, the graph's buffer is held, and the raw calls take live handles.
 const DIRECT: &[Call] = unsafe {
@@ -92,7 +102,10 @@ const DIRECT: &[Call] = unsafe {
         it.context.borrow_memory::<u64>(it.other.address(), 1),
         it.kit.stream.upload(&[1u8]),
         it.kit.stream.to_vec(&it.other),
+        it.kit.stream.write(&it.large, &vec![0; it.large.len()]),
+        it.kit.stream.to_vec(&it.large),
         it.kit.stream.fill(&it.other, 0x0102),
+        it.kit.stream.fill(it.other.cast::<u32>()?, 0x0102),
         it.kit.stream.copy(&it.other, &it.kit.cell),
         it.kit.stream.copy_to_device(&it.other, &it.host).and_then(|()| it.host.as_mut_slice()),
         it.kit.stream.copy_to_host(&mut it.host, &it.other).and_then(|()| it.host.as_slice()),
@@ -113,6 +126,8 @@ const DIRECT: &[Call] = unsafe {
         it.kit.stream.free(it.pooled.take().unwrap()),
         it.kit.stream.launch(&it.kit.nothing).run(),
         it.kit.stream.launch(&it.kit.nothing).cooperative().run(),
+        it.kit.stream.launch(&it.kit.nothing).cluster(1).run(),
+        it.context.borrow_stream(it.kit.stream.as_raw()?)?.synchronize(),
         (0..600).try_for_each(|_| it.kit.launch_nothing()),
         it.kit.stream.replay(&mut it.graph),
         it.kit.stream.record_event(),
@@ -150,6 +165,8 @@ const DELEGATED: &[Call] = calls![it, lab:
     it.context.close(),
     lab.builder(it.context.isolation()).build(),
     lab.builder(it.context.isolation()).limit(Limit::StackSize, 2048).build(),
+    lab.builder(Shared).primary().build(),
+    borrow_and_reset_the_primary_context(lab),
     lab.driver.devices(),
     lab.driver.shared_api(),
     lab.driver.release_private_copies(),
@@ -181,18 +198,19 @@ fn sweep(calls: &[Call], isolation: Isolation, trial: impl Fn(Call, &str) -> boo
     })
 }
 
-#[test]
-fn a_call_that_is_held_behind_a_kernel_gets_that_kernel_killed() {
+/// Holds each function of each direct call, in a context that may have a kernel running.
+fn sweep_direct_calls(is_busy: bool) {
     let caught = sweep(DIRECT, Private, |(name, call), function| {
         let lab = Lab::new();
-        let mut things = Things::new(&lab, Private, true).unwrap();
+        let mut things = Things::new(&lab, Private, is_busy).unwrap();
         let (context, held) = (things.context.clone(), lab.sim.hold(function));
         let case = format!("{name} in {function}");
         let was_caught = std::thread::scope(|scope| {
             let caller = scope.spawn(|| deadline().scope(|| call(&mut things, &lab)));
+            // The real driver lets go when it is cut off. So does a failing test, which must end.
+            let held = held;
             eventually(&case, || caller.is_finished() || !context.is_healthy());
             let was_caught = held.has_caught();
-            // The real driver lets go when the kernel has ended.
             drop(held);
             let outcome = caller.join().unwrap();
             // A call whose own work is done may be caught in a drop, which has no result.
@@ -204,6 +222,25 @@ fn a_call_that_is_held_behind_a_kernel_gets_that_kernel_killed() {
         was_caught
     });
     assert!(caught >= DIRECT.len(), "{caught}");
+}
+
+#[test]
+fn a_call_that_is_held_behind_a_kernel_gets_that_kernel_killed() {
+    sweep_direct_calls(true);
+}
+
+#[test]
+fn a_call_that_is_held_with_no_kernel_running_is_cut_off_too() {
+    sweep_direct_calls(false);
+}
+
+#[test]
+fn the_sweeps_reach_every_function_of_the_driver() {
+    let direct = DIRECT.iter().map(|&call| (call, Private));
+    let delegated = DELEGATED.iter().flat_map(|&call| [(call, Private), (call, Shared)]);
+    let reached: Vec<_> = direct.chain(delegated).flat_map(|it| functions_of(it.0, it.1)).collect();
+    let missed: Vec<_> = Api::FUNCTIONS.iter().filter(|it| !reached.contains(it)).collect();
+    assert_eq!(missed, [&""; 0]);
 }
 
 #[test]

@@ -66,11 +66,13 @@ fn an_incomplete_cut_off_is_not_called_a_kill() {
 #[test]
 fn lent_memory_comes_back_only_once_the_cut_off_is_complete() {
     let (lab, may_return) = (Lab::new(), AtomicBool::new(false));
-    let ((context, kit), mut values) = (lab.open(Private), [0; 2]);
+    let ((context, kit), mut values) = (lab.open(Private), vec![0u8; 1 << 20]);
+    let too_large_to_stage = context.alloc(values.len()).unwrap();
     let (reader, held) = (context.create_stream().unwrap(), lab.sim.hold("cuStreamSynchronize"));
     lab.sim.fail_cut_offs(true);
     std::thread::scope(|scope| {
-        let read = scope.spawn(|| (reader.read(&mut values, &kit.cell), may_return.load(SeqCst)));
+        let read = scope
+            .spawn(|| (reader.read(&mut values, &too_large_to_stage), may_return.load(SeqCst)));
         eventually("the memory is lent", || held.has_caught());
         kit.spin(LONG).and_then(|()| kit.stream.synchronize_by(&soon())).unwrap_err();
         drop(held);

@@ -8,6 +8,31 @@ use relight::{Code, Error, kernels};
 use std::time::Duration;
 
 #[test]
+fn reads_and_writes_of_any_size_arrive_from_more_threads_than_can_be_staged() {
+    let lab = Lab::new();
+    let context = lab.builder(relight::Isolation::Private).build().unwrap();
+    let round_trip = |stream: &relight::Stream, len: usize, seed: usize| {
+        let values: Vec<u8> = (0..len).map(|at| ((at + seed) % 251) as u8).collect();
+        assert!(stream.to_vec(&stream.upload(&values).unwrap()).unwrap() == values, "{len}");
+    };
+    let streams: Vec<_> = (0..40).map(|_| context.create_stream().unwrap()).collect();
+    for len in [1, 64 << 10, (64 << 10) + 1, (16 << 20) + 1] {
+        round_trip(&streams[0], len, 0);
+    }
+    let (held, before) =
+        (lab.sim.hold("cuMemcpyHtoDAsync_v2"), lab.sim.calls_to("cuMemcpyHtoDAsync_v2"));
+    std::thread::scope(|scope| {
+        for (seed, stream) in streams.iter().enumerate() {
+            scope.spawn(move || {
+                round_trip(stream, if seed < 2 { (1 << 20) + 1 } else { 1000 }, seed)
+            });
+        }
+        eventually("all copy at once", || lab.sim.calls_to("cuMemcpyHtoDAsync_v2") == before + 40);
+        drop(held);
+    });
+}
+
+#[test]
 fn values_survive_every_kind_of_copy() {
     for isolation in BOTH {
         let lab = Lab::new();

@@ -40,7 +40,10 @@ fn a_write_to_a_part_of_a_buffer_does_not_hide_that_the_rest_was_stopped() {
         squares.launch(Squares::MOST).unwrap();
         squares.stop_from_elsewhere();
         let part = squares.out.slice(usize::from(!is_whole)..).unwrap();
-        let patch = || squares.stream.fill(part, 7).and_then(|()| kit.stream.to_vec(&squares.out));
+        let patch = || {
+            squares.stream.fill(part, 7).and_then(|()| squares.stream.synchronize())?;
+            kit.stream.to_vec(&squares.out)
+        };
         let read = on_another_thread(patch);
         match is_whole {
             true => assert_eq!(read.unwrap(), [7; Squares::MOST]),
