@@ -13,7 +13,11 @@ pub(crate) fn is_child() -> bool {
 
 #[inline]
 pub(crate) fn check() -> Result<()> {
-    if is_child() { Err(Error::Forked) } else { Ok(()) }
+    if is_child() {
+        crate::hint::rarely();
+        return Err(Error::Forked);
+    }
+    Ok(())
 }
 
 /// Must come before each attempt to start the driver: drivers 575 and 595 crash in a child even

@@ -62,6 +62,7 @@ pub mod dropin;
 mod error;
 mod fork;
 pub mod future;
+mod hint;
 pub mod kernels;
 mod mps;
 mod pages;

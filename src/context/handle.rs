@@ -11,6 +11,18 @@ use std::panic::Location;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+#[cold]
+fn trace_creation(rank: usize) {
+    tracing::trace!(kind = KINDS[rank], "created");
+}
+
+#[cold]
+fn warn_of_failed_drop(error: Error) {
+    if matches!(error, Error::Driver { .. } | Error::Missing { .. }) {
+        tracing::warn!(%error, "an object is left for teardown");
+    }
+}
+
 /// A key and a generation. Dropping it releases the object, or leaves that for later.
 pub(crate) struct Handle {
     pub generation: Arc<Generation>,
@@ -43,11 +55,18 @@ impl Handle {
         generation: Arc<Generation>,
         make: impl FnOnce(&Api) -> Result<(Object, T), CallError>,
     ) -> Result<(Handle, T)> {
-        let (key, value) = generation.domain.call_as(kind, site, |api| {
-            let (object, value) = make(api)?;
-            tracing::trace!(kind = KINDS[object.rank()], "created");
-            Ok((generation.ledger.insert(object), value))
-        })?;
+        let (key, value) = generation.domain.call_as(
+            kind,
+            site,
+            #[inline(always)]
+            |api| {
+                let (object, value) = make(api)?;
+                if tracing::level_filters::LevelFilter::current() == tracing::Level::TRACE {
+                    trace_creation(object.rank());
+                }
+                Ok((generation.ledger.insert(object), value))
+            },
+        )?;
         Ok((Handle::new(generation, key, None), value))
     }
 
@@ -136,17 +155,18 @@ impl Drop for Handle {
             return;
         }
         let Generation { domain, timeline, ledger, .. } = &*self.generation;
-        let released = domain.call(|api| match self.disown() {
-            Some(object) if object.may_be_in_use() && timeline.is_busy() => {
-                self.drop_under_work(api, object)
-            }
-            // SAFETY: it was in the ledger, and no work is outstanding that could use it.
-            Some(object) => unsafe { ledger.release(api, object) },
-            None => Ok(()),
-        });
-        if let Err(error @ (Error::Driver { .. } | Error::Missing { .. })) = released {
-            tracing::warn!(%error, "an object is left for teardown");
-        }
+        let released = domain.call(
+            #[inline(always)]
+            |api| match self.disown() {
+                Some(object) if object.may_be_in_use() && timeline.is_busy() => {
+                    self.drop_under_work(api, object)
+                }
+                // SAFETY: it was in the ledger, and no work is outstanding that could use it.
+                Some(object) => unsafe { ledger.release(api, object) },
+                None => Ok(()),
+            },
+        );
+        released.unwrap_or_else(warn_of_failed_drop);
     }
 }
 

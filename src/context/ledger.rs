@@ -3,13 +3,13 @@
 //! An object is *live* while it has a handle. One that is dropped under work is *deferred* until
 //! that work has finished. It is then *unused*, until releasing it would not wait for other work.
 
+use super::brief_lock::BriefLock;
 use super::object::{Object, Space, take_stock};
 use crate::Inventory;
 use crate::timeline::{Deferred, Span};
-use relight_sys::{Api, CallError, lock};
+use relight_sys::{Api, CallError};
 use slotmap::{DefaultKey, SlotMap};
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 /// What a dropped object counts for. Even a small one has its costs in the driver.
@@ -21,7 +21,7 @@ fn weight(object: &Object) -> usize {
 /// teardown finds every object.
 #[derive(Default)]
 pub(crate) struct Ledger {
-    objects: Mutex<Objects>,
+    objects: BriefLock<Objects>,
     /// The weight of all that is deferred or unused.
     dropped_weight: AtomicUsize,
     /// The least that it has been since its growth was last dealt with.
@@ -67,18 +67,17 @@ impl Objects {
 
 impl Ledger {
     pub fn inventory(&self) -> Inventory {
-        let objects = lock(&self.objects);
-        take_stock(objects.live.values().chain(objects.dropped()).chain(&objects.refused))
+        self.objects.with(|it| take_stock(it.live.values().chain(it.dropped()).chain(&it.refused)))
     }
 
     #[inline(always)]
     pub(super) fn insert(&self, object: Object) -> DefaultKey {
-        lock(&self.objects).live.insert(object)
+        self.objects.with(|objects| objects.live.insert(object))
     }
 
     #[inline(always)]
     pub(super) fn remove(&self, key: DefaultKey) -> Option<Object> {
-        lock(&self.objects).live.remove(key)
+        self.objects.with(|objects| objects.live.remove(key))
     }
 
     #[inline(always)]
@@ -102,52 +101,56 @@ impl Ledger {
 
     /// The sum of `measure` over what has been dropped and not yet released.
     pub fn sum_dropped(&self, measure: impl Fn(&Object) -> usize) -> usize {
-        lock(&self.objects).dropped().map(measure).sum()
+        self.objects.with(|objects| objects.dropped().map(measure).sum())
     }
 
     /// Keeps a dropped object until `spans` have finished.
     pub(super) fn defer(&self, object: Object, spans: Vec<Span>) {
-        let mut objects = lock(&self.objects);
-        self.dropped_weight.fetch_add(weight(&object), SeqCst);
-        objects.deferred.add(object, spans).into_iter().for_each(|it| objects.add_unused(it));
+        self.objects.with(|objects| {
+            self.dropped_weight.fetch_add(weight(&object), SeqCst);
+            objects.deferred.add(object, spans).into_iter().for_each(|it| objects.add_unused(it));
+        })
     }
 
     /// Moves on the deferred objects whose work has finished.
     pub(super) fn collect(&self) {
-        let mut objects = lock(&self.objects);
-        objects.deferred.take_finished().into_iter().for_each(|it| objects.add_unused(it));
+        self.objects.with(|objects| {
+            objects.deferred.take_finished().into_iter().for_each(|it| objects.add_unused(it));
+        })
     }
 
     /// For each stream, the earliest work that a deferred object waits for.
     pub(super) fn awaited(&self) -> Vec<Span> {
-        lock(&self.objects).deferred.earliest()
+        self.objects.with(|objects| objects.deferred.earliest())
     }
 
     /// Takes an unused object. Unless the context `is_idle`, it is one whose release cannot wait.
     pub(super) fn take_unused(&self, is_idle: bool) -> Option<Object> {
-        let objects = &mut *lock(&self.objects);
-        let object = objects.releasable.pop_front().or_else(|| {
-            let other = is_idle.then(|| objects.other_unused.pop_front())?;
-            other.or_else(|| objects.take_reusable(*objects.reusable.keys().next()?))
-        })?;
-        self.discount(&object);
-        Some(object)
+        self.objects.with(|objects| {
+            let object = objects.releasable.pop_front().or_else(|| {
+                let other = is_idle.then(|| objects.other_unused.pop_front())?;
+                other.or_else(|| objects.take_reusable(*objects.reusable.keys().next()?))
+            })?;
+            self.discount(&object);
+            Some(object)
+        })
     }
 
     /// Takes unused memory that has at least `bytes`, and at most twice that.
     pub(super) fn take_reusable(&self, space: Space, bytes: usize) -> Option<Object> {
-        let mut objects = lock(&self.objects);
-        let fitting = (space, bytes)..=(space, bytes.saturating_mul(2));
-        let key = *objects.reusable.range(fitting).next()?.0;
-        let object = objects.take_reusable(key)?;
-        self.discount(&object);
-        Some(object)
+        self.objects.with(|objects| {
+            let fitting = (space, bytes)..=(space, bytes.saturating_mul(2));
+            let key = *objects.reusable.range(fitting).next()?.0;
+            let object = objects.take_reusable(key)?;
+            self.discount(&object);
+            Some(object)
+        })
     }
 
     /// Returns all that has not been released, and then what the driver has refused to release.
     pub(super) fn take_all(&self) -> (Vec<Object>, Vec<Object>) {
         let Objects { live, deferred, releasable, reusable, other_unused, refused } =
-            std::mem::take(&mut *lock(&self.objects));
+            self.objects.with(std::mem::take);
         let unused =
             releasable.into_iter().chain(other_unused).chain(reusable.into_values().flatten());
         let live = live.into_iter().map(|(_, object)| object);
@@ -157,8 +160,28 @@ impl Ledger {
     /// # Safety
     /// As [`Object::release`].
     #[inline(always)]
-    pub(super) unsafe fn release(&self, api: &Api, mut object: Object) -> Result<(), CallError> {
+    pub(super) unsafe fn release(&self, api: &Api, object: Object) -> Result<(), CallError> {
+        // Plain memory is by far the most common, and has nothing to drop.
+        if let Object::Memory { address, bytes } = object {
+            std::mem::forget(object);
+            // SAFETY: passed on to the caller.
+            let freed = unsafe { api.cuMemFree_v2(address) };
+            return freed.inspect_err(|_| self.keep_refused(Object::Memory { address, bytes }));
+        }
         // SAFETY: passed on to the caller.
-        unsafe { object.release(api) }.inspect_err(|_| lock(&self.objects).refused.push(object))
+        unsafe { self.release_any(api, object) }
+    }
+
+    /// # Safety
+    /// As [`Object::release`].
+    #[inline(never)]
+    unsafe fn release_any(&self, api: &Api, mut object: Object) -> Result<(), CallError> {
+        // SAFETY: passed on to the caller.
+        unsafe { object.release(api) }.inspect_err(|_| self.keep_refused(object))
+    }
+
+    #[cold]
+    fn keep_refused(&self, object: Object) {
+        self.objects.with(|objects| objects.refused.push(object));
     }
 }

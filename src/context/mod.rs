@@ -1,6 +1,7 @@
 //! A context's life. Each file uses only those above it in this list.
 //!
 //! - `settings` has the limits and the cache preference, and `recipe` all of the options.
+//! - `brief_lock` is a lock that costs one atomic operation.
 //! - `object` has the kinds of thing that a context owns, and `ledger` is the record of them.
 //! - `canary` is the known-answer kernel.
 //! - `staging` is pinned memory for small copies, and `turns` leaves gaps between large ones.
@@ -11,6 +12,7 @@
 //! - `shared` is the context that users hold, and `builder` makes that.
 //! - `configure` changes its settings.
 
+mod brief_lock;
 mod builder;
 mod canary;
 mod configure;

@@ -6,12 +6,19 @@ use super::recipe::Isolation;
 use crate::domain::{HealthFlag, driver_log};
 use crate::task;
 use crate::{Deadline, Device, Driver, Error, Fault, Inventory, Result, Teardown, Version, fork};
+use std::cell::RefCell;
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
 use std::time::Duration;
 
 /// How long `close` waits unless a deadline says otherwise.
 const CLOSE_LIMIT: Duration = Duration::from_secs(10);
+
+thread_local! {
+    /// The generation that this thread used last, and its number. Finding it here takes one atomic
+    /// operation, where the lock takes three.
+    static LAST_USED: RefCell<(u64, Weak<Generation>)> = const { RefCell::new((0, Weak::new())) };
+}
 
 /// A CUDA context that owns everything made in it, and can be made again after a fault.
 ///
@@ -62,7 +69,20 @@ impl Context {
 
     #[inline]
     fn latest(&self) -> Arc<Generation> {
-        Arc::clone(&self.0.current.read().unwrap_or_else(PoisonError::into_inner))
+        let number = self.0.health.domain();
+        let remembered = LAST_USED.try_with(|last| {
+            let (its_number, generation) = &*last.try_borrow().ok()?;
+            (*its_number == number).then(|| generation.upgrade())?
+        });
+        remembered.ok().flatten().unwrap_or_else(|| self.look_up_latest())
+    }
+
+    #[cold]
+    fn look_up_latest(&self) -> Arc<Generation> {
+        let latest = Arc::clone(&self.0.current.read().unwrap_or_else(PoisonError::into_inner));
+        let _ = LAST_USED
+            .try_with(|last| last.replace((latest.domain.number, Arc::downgrade(&latest))));
+        latest
     }
 
     pub(crate) fn changing(&self) -> &Mutex<()> {

@@ -1,10 +1,11 @@
 //! Calling the driver: through the gate, under the current deadline, and with any error judged.
 
 use super::binding::{self, Binding, Scope};
-use super::gate::Denied;
+use super::gate::{Denied, Inside};
 use super::state::Domain;
 use super::watchdog::{CallKind, Site, TimedCall};
 use crate::device::c_text;
+use crate::hint::rarely;
 use crate::{Cause, Deadline, Error, Fault, Overdue, Result, fork};
 use relight_sys::types::*;
 use relight_sys::{Api, CallError, Code};
@@ -20,6 +21,16 @@ pub(crate) fn is_ready(query: Result<(), CallError>) -> Result<bool, CallError> 
         Err(error) if error.code == Some(Code::NOT_READY) => Ok(false),
         other => other.map(|()| true),
     }
+}
+
+/// What a call needs if it has a deadline, or finds its context not yet bound.
+#[derive(Default)]
+struct Care<'a> {
+    binding: Option<Binding<'a>>,
+    timed: Option<TimedCall<'a>>,
+    /// The context could not be made current, so no second query can judge the error.
+    is_unbound: bool,
+    has_found_fault: bool,
 }
 
 impl Domain {
@@ -54,6 +65,8 @@ impl Domain {
         })
     }
 
+    /// The driver's own code pushes this out of the processor's caches between calls, so the
+    /// usual case is kept short and straight, and all else out of line.
     #[inline(always)]
     pub fn call_as<T>(
         self: &Arc<Self>,
@@ -61,8 +74,33 @@ impl Domain {
         site: Site,
         work: impl FnOnce(&Api) -> Result<T, CallError>,
     ) -> Result<T> {
-        let timed = self.time(kind, site);
-        self.blame_deadline(timed, self.call_untimed(kind, site, work))
+        // A series of queries is timed as a whole.
+        let is_timed = kind != CallKind::Polling && Deadline::with_current(|it| it.is_some());
+        fork::check()?;
+        let inside = self.gate.enter().map_err(|state| self.refusal(state))?;
+        let mut care = None;
+        if is_timed || !self.is_bound() {
+            rarely();
+            if let Err(error) = self.take_care(care.insert(Care::default()), is_timed, kind, site) {
+                let left = self.leave_with_care(inside, care, Some(error), kind, site);
+                return left.and(Err(Error::unjudged(error)));
+            }
+        }
+        match work(self.api()) {
+            Ok(value) if care.is_none() => {
+                // There is nothing in it, but the compiler would call its destructor.
+                std::mem::forget(care);
+                match inside.leave() {
+                    true => Ok(value),
+                    false => Err(self.explain(Denied::LostMeanwhile, false)),
+                }
+            }
+            result => {
+                rarely();
+                self.leave_with_care(inside, care, result.as_ref().err().copied(), kind, site)?;
+                result.map_err(Error::unjudged)
+            }
+        }
     }
 
     /// Repeats `is_done` through the gate, until it is so or the current deadline passes.
@@ -74,7 +112,7 @@ impl Domain {
     ) -> Result<()> {
         let (timed, mut has_begun) = (self.time(CallKind::Polling, site), false);
         let look = || {
-            let found = self.call_untimed(CallKind::Polling, site, &mut is_done);
+            let found = self.call_as(CallKind::Polling, site, &mut is_done);
             let found = found.map_err(|error| match error {
                 // Recovery by another thread must not hide the root cause from a waiter.
                 Error::Stale { fault: Some(fault) } if has_begun => Error::Lost(fault),
@@ -109,33 +147,53 @@ impl Domain {
         }
     }
 
-    /// The driver's own code pushes this out of the processor's caches between calls, so the
-    /// usual case is kept short and straight, and all else out of line.
+    /// Whether a call can be made on this thread as it is. It must be asked inside the gate.
     #[inline(always)]
-    fn call_untimed<T>(
-        &self,
+    fn is_bound(&self) -> bool {
+        binding::is_bound_privately(self.number)
+            || self.sentinel.get().is_none()
+                && binding::is_bound_by_scope(self.api(), self.number, self.context.0)
+    }
+
+    /// Times and binds a call that is inside the gate.
+    #[inline(never)]
+    fn take_care<'a>(
+        self: &'a Arc<Self>,
+        care: &mut Care<'a>,
+        is_timed: bool,
         kind: CallKind,
         site: Site,
-        work: impl FnOnce(&Api) -> Result<T, CallError>,
-    ) -> Result<T> {
-        fork::check()?;
-        let (api, mut has_found_fault) = (self.api(), false);
-        let passed = self.gate.pass(|| {
-            let (_binding, may_call) = match binding::is_bound_privately(self.number) {
-                true => (None, Ok(())),
-                // SAFETY: the context is alive inside the gate.
-                false => match unsafe { self.bind(kind == CallKind::Launch) } {
-                    Ok(binding) => (Some(binding), self.check_reset(site, &mut has_found_fault)),
-                    Err(error) => return Err(error),
-                },
-            };
-            let result = may_call.and_then(|()| work(api));
-            result.inspect_err(|&error| has_found_fault |= self.judge(error, kind, site))
-        });
-        match passed {
-            Ok(result) => result.map_err(Error::unjudged),
-            Err(denied) => Err(self.explain(denied, has_found_fault)),
+    ) -> Result<(), CallError> {
+        care.timed = is_timed.then(|| self.time(kind, site)).flatten();
+        if binding::is_bound_privately(self.number) {
+            return Ok(());
         }
+        // SAFETY: the context is alive inside the gate.
+        let bound = unsafe { self.bind(kind == CallKind::Launch) };
+        care.binding = Some(bound.inspect_err(|_| care.is_unbound = true)?);
+        self.check_reset(site, &mut care.has_found_fault)
+    }
+
+    /// Judges the call's `error`, puts the thread back, and leaves the gate. It fails if the context
+    /// has been lost.
+    #[inline(never)]
+    fn leave_with_care(
+        &self,
+        inside: Inside<'_>,
+        care: Option<Care<'_>>,
+        error: Option<CallError>,
+        kind: CallKind,
+        site: Site,
+    ) -> Result<()> {
+        let Care { binding, timed, is_unbound, mut has_found_fault } = care.unwrap_or_default();
+        if let Some(error) = error.filter(|_| !is_unbound) {
+            has_found_fault |= self.judge(error, kind, site);
+        }
+        drop(binding);
+        if inside.leave() {
+            return Ok(());
+        }
+        self.blame_deadline(timed, Err(self.explain(Denied::LostMeanwhile, has_found_fault)))
     }
 
     /// Makes the context current until the result is dropped.

@@ -52,8 +52,19 @@ pub(crate) enum Denied {
     LostMeanwhile,
 }
 
-/// Counts a call as inside until it is dropped, even by a panic.
-struct Inside<'a>(&'a AtomicU64);
+/// Counts a call as inside until it leaves, or is dropped by a panic.
+pub(crate) struct Inside<'a>(&'a AtomicU64);
+
+impl Inside<'_> {
+    /// Returns whether the call's result can be believed.
+    #[inline(always)]
+    #[must_use]
+    pub fn leave(self) -> bool {
+        let word = self.0;
+        std::mem::forget(self);
+        !State(word.fetch_sub(1, SeqCst)).is_lost()
+    }
+}
 
 impl Drop for Inside<'_> {
     fn drop(&mut self) {
@@ -66,19 +77,19 @@ impl<F> Gate<F> {
         Gate { word: AtomicU64::new(0), first_fault: OnceLock::new() }
     }
 
-    /// Runs `call` inside the gate. A refused call is never counted, so a crowd of them cannot
-    /// keep teardown waiting.
+    /// Lets a call in. A refused one is never counted, so a crowd of them cannot keep teardown
+    /// waiting.
     #[inline(always)]
-    pub fn pass<T>(&self, call: impl FnOnce() -> T) -> Result<T, Denied> {
+    pub fn enter(&self) -> Result<Inside<'_>, State> {
         let admit = |word| State(word).is_open().then_some(word + 1);
-        if let Err(word) = self.word.fetch_update(SeqCst, SeqCst, admit) {
-            return Err(Denied::Refused(State(word)));
-        }
-        let inside = Inside(&self.word);
+        self.word.fetch_update(SeqCst, SeqCst, admit).map(|_| Inside(&self.word)).map_err(State)
+    }
+
+    /// Runs `call` inside the gate.
+    pub fn pass<T>(&self, call: impl FnOnce() -> T) -> Result<T, Denied> {
+        let inside = self.enter().map_err(Denied::Refused)?;
         let value = call();
-        std::mem::forget(inside);
-        let after = State(self.word.fetch_sub(1, SeqCst));
-        if after.is_lost() { Err(Denied::LostMeanwhile) } else { Ok(value) }
+        if inside.leave() { Ok(value) } else { Err(Denied::LostMeanwhile) }
     }
 
     #[inline]

@@ -23,6 +23,12 @@ impl HealthFlag {
         self.word.load(Acquire) & 1 == 0
     }
 
+    /// The number of the current domain.
+    #[inline]
+    pub fn domain(&self) -> u64 {
+        self.word.load(SeqCst) >> 1
+    }
+
     pub(super) fn set_healthy(&self, domain: u64) {
         self.word.store(domain << 1, SeqCst);
     }

@@ -169,11 +169,12 @@ impl<'a> Arguments<'a> {
     }
 
     /// Lends the list of pointers that the driver takes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_pointers<T>(&self, launch: impl FnOnce(*mut *mut c_void) -> T) -> T {
         let mut inline = [MaybeUninit::<*const c_void>::uninit(); INLINE_ARGUMENTS];
         let mut spilled: Vec<_>;
         let list = if let Some(spill) = &self.spill {
+            crate::hint::rarely();
             spilled = starts(&spill.words, &spill.sizes).collect();
             spilled.as_mut_ptr().cast()
         } else {

@@ -52,7 +52,7 @@ fn allocate_new(generation: Arc<Generation>, bytes: usize) -> Result<(Handle, u6
 }
 
 /// Dropped memory is used again if it fits, and waited for only if the device is full.
-#[inline(never)]
+#[cold]
 #[track_caller]
 fn allocate_beside_dropped(generation: &Arc<Generation>, bytes: usize) -> Result<(Handle, u64)> {
     generation.make_room()?;

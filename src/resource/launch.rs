@@ -191,9 +191,14 @@ impl<'a> Launch<'a> {
             self.check()?;
         }
         stream.timeline().admit_launch(queue)?;
-        // SAFETY: passed on to the caller.
-        let launch = |api: &Api, raw| unsafe { self.call(api, raw) };
-        stream.timeline().submit(queue, self.function.index, self.arguments.uses(), launch)?;
+        stream.timeline().submit(
+            queue,
+            self.function.index,
+            self.arguments.uses(),
+            #[inline(always)]
+            // SAFETY: passed on to the caller.
+            |api, raw| unsafe { self.call(api, raw) },
+        )?;
         stream.after_launch()
     }
 

@@ -118,7 +118,11 @@ impl Stream {
     pub(super) fn after_launch(&self) -> Result<()> {
         let must_wait =
             self.generation.recipe.sync_launches && self.queue.kind != StreamKind::Capturing;
-        if must_wait { self.synchronize() } else { Ok(()) }
+        if must_wait {
+            crate::hint::rarely();
+            return self.synchronize();
+        }
+        Ok(())
     }
 
     /// Refuses what a graph cannot record.

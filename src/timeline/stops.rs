@@ -43,8 +43,12 @@ impl Observer {
 
     #[inline(always)]
     pub fn current() -> Observer {
-        if CURRENT.get().thread == 0 {
+        #[cold]
+        fn number_this_thread() {
             CURRENT.set(Observer::numbered(next_serial()));
+        }
+        if CURRENT.get().thread == 0 {
+            number_this_thread();
         }
         CURRENT.get()
     }

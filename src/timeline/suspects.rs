@@ -64,7 +64,7 @@ impl Recent {
         }
     }
 
-    #[inline(never)]
+    #[cold]
     fn note_job(&self, position: u64) {
         let launch = JobLaunch { position, job: Observer::current().thread, at: Instant::now() };
         lock(&self.by_jobs)[(position % REMEMBERED) as usize] = Some(launch);
