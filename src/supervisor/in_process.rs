@@ -67,6 +67,7 @@ impl<S: Send + Sync + 'static> Ready<S> {
             return refuse(Error::Stale { fault: ready.fault() });
         };
         let job = Observer::for_job(ready.generation.domain.number);
+        ready.generation.timeline.stagger.note_job();
         let due = limit.and_then(|limit| Instant::now().checked_add(limit));
         let attempt = job.act(|| ready.run(job, || work(&ready.context, state)));
         match (&attempt, due) {
@@ -180,6 +181,8 @@ pub(super) struct InProcess<S> {
     pub context: ContextBuilder,
     pub set_up: SetUp<S>,
     pub problems: Problems,
+    /// Whether to keep the brief kernels of different jobs apart.
+    pub staggers: bool,
 }
 
 impl<S: Send + Sync + 'static> InProcess<S> {
@@ -213,6 +216,7 @@ fn unit_of<S: Send + Sync + 'static>(
     context: &Context,
     journal: &Journal,
     limit: Option<Duration>,
+    staggers: bool,
     set_up: impl FnOnce(&Deadline) -> Result<UserState<S>>,
 ) -> Built {
     let generation = context.current()?;
@@ -227,14 +231,19 @@ fn unit_of<S: Send + Sync + 'static>(
     };
     let state = journal.step("set-up", || set_up(&deadline).map_err(overran));
     let state = Mutex::new(Some(Arc::new(state.map_err(NotBuilt::in_set_up)?)));
-    Ok(Arc::new(Ready { context: context.clone(), generation, state, cancelled: Mutex::default() }))
+    let ready = Ready { context: context.clone(), generation, state, cancelled: Mutex::default() };
+    // Only a standby makes it worth knowing whose a fault was.
+    if staggers && ready.standby_obstacle().is_none() {
+        ready.generation.timeline.stagger.switch_on();
+    }
+    Ok(Arc::new(ready))
 }
 
 impl<S: Send + Sync + 'static> Builder for InProcess<S> {
     fn build_first(&self, set_up_limit: Option<Duration>) -> Built {
         let journal = Journal::default();
         let context = self.new_context(&journal, None)?;
-        unit_of(&context, &journal, set_up_limit, |deadline| {
+        unit_of(&context, &journal, set_up_limit, self.staggers, |deadline| {
             deadline.scope(self.set_up_in(&context))
         })
     }
@@ -251,7 +260,7 @@ impl<S: Send + Sync + 'static> Builder for InProcess<S> {
             }
             None => self.new_context(journal, set_up_limit)?,
         };
-        unit_of(&context, journal, set_up_limit, |deadline| {
+        unit_of(&context, journal, set_up_limit, self.staggers, |deadline| {
             let (deadline, set_up) = (deadline.scope(Deadline::current), self.set_up_in(&context));
             let its_own = deadline.clone();
             let mut task = Task::spawn("relight-set-up", move |_| its_own.scope(set_up));

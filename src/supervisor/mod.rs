@@ -92,7 +92,9 @@ impl<S: Send + Sync + 'static> Supervisor<S> {
     ) -> Result<Self> {
         context.check()?;
         let problems = counters::Problems::default();
-        let builder = InProcess { context, set_up: Arc::new(set_up), problems: problems.clone() };
+        let staggers = policy.staggers && policy.standbys > 0;
+        let builder =
+            InProcess { context, set_up: Arc::new(set_up), problems: problems.clone(), staggers };
         Ok(Supervisor {
             control: Control::start(Box::new(builder), policy, problems)?,
             state: PhantomData,

@@ -14,6 +14,7 @@ pub struct Policy {
     pub(super) deadline: Option<Duration>,
     pub(super) retries: u32,
     pub(super) standbys: usize,
+    pub(super) staggers: bool,
     pub(super) breaker: Option<(usize, Duration)>,
     pub(super) cool_down: Duration,
     pub(super) set_up_limit: Option<Duration>,
@@ -30,6 +31,7 @@ impl Default for Policy {
             deadline: None,
             retries: 0,
             standbys: 0,
+            staggers: true,
             breaker: Some((30, Duration::from_secs(10))),
             cool_down: Duration::from_secs(5),
             set_up_limit: None,
@@ -64,9 +66,18 @@ impl Policy {
     /// replaced in the background. Each costs a context's device memory, and what set-up takes.
     ///
     /// The job that most likely caused a fault is also run again in a spare, where a second fault
-    /// harms no other job.
+    /// harms no other job. To know which job that is, the supervisor keeps the brief kernels of
+    /// different jobs from overlapping; see [`Policy::no_stagger`].
     pub fn standbys(self, standbys: usize) -> Policy {
         Policy { standbys, ..self }
+    }
+
+    /// Lets jobs launch without waiting for each other's brief kernels, even with standbys.
+    ///
+    /// That waiting takes up to 40 µs of the GPU's time for each job, which matters at tens of
+    /// thousands of jobs a second. Without it a fault among busy jobs often costs two failovers.
+    pub fn no_stagger(self) -> Policy {
+        Policy { staggers: false, ..self }
     }
 
     /// Stops using the GPU for one cool-down when more than `recoveries` are needed within

@@ -11,6 +11,7 @@
 //! - `queue` is a stream as the timeline knows it.
 //! - `uses` says which work uses a buffer.
 //! - `evidence` keeps whose work was unfinished at a fault or a missed deadline.
+//! - `stagger` keeps the brief kernels of different jobs apart, which makes that evidence exact.
 //! - `state` has the timeline itself, and looks at streams without waiting.
 //! - `wait` waits, and stops what is overdue.
 //! - `submit` queues work.
@@ -23,6 +24,7 @@ mod deferred;
 mod evidence;
 mod progress;
 mod queue;
+mod stagger;
 mod state;
 mod stops;
 mod submit;

@@ -4,6 +4,7 @@ use super::busy::{BusyList, Listed};
 use super::evidence::{Evidence, Involvement};
 use super::progress::{Progress, Span};
 use super::queue::{Marker, Queue, StreamKind, StreamOwner};
+use super::stagger::Stagger;
 use super::stops::{Observer, Seen, Stops};
 use super::suspects::{Name, Names};
 use super::uses::Uses;
@@ -29,6 +30,7 @@ pub(crate) struct Timeline {
     /// Whether each use of a buffer waits for its uses on other streams.
     pub(super) orders_streams: bool,
     pub(super) evidence: Evidence,
+    pub stagger: Stagger,
     stops: Arc<Stops>,
     names: Names,
 }
@@ -40,6 +42,7 @@ impl Timeline {
             busy: BusyList::new(),
             orders_streams,
             evidence: Evidence::default(),
+            stagger: Stagger::new(),
             stops: Arc::default(),
             names: Names::default(),
         });

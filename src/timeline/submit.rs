@@ -1,12 +1,15 @@
 //! Queueing work on a stream, and noting it in the timeline.
 
+use super::busy::Listed;
 use super::progress::Span;
 use super::queue::{Marker, Queue, StreamKind};
+use super::stagger::Turn;
 use super::state::Timeline;
 use super::stops::Observer;
 use super::suspects::Name;
 use super::uses::{Use, Uses};
 use crate::domain::{CallKind, Site};
+use crate::hint::rarely;
 use crate::{Deadline, Error, Overdue, Result, fork};
 use relight_sys::types::{CU_EVENT_DISABLE_TIMING, CUstream};
 use relight_sys::{Api, CallError, Code};
@@ -40,21 +43,35 @@ impl Timeline {
         let (site, progress) = (Location::caller(), &*queue.progress);
         let is_pace_due = progress.queued() >= queue.paced.load(Relaxed) + PACE;
         let is_capturing = queue.kind == StreamKind::Capturing;
-        if is_pace_due | progress.flag_state().is_up() | self.orders_streams | is_capturing {
+        let is_special = self.orders_streams | is_capturing | self.stagger.is_on();
+        let mut _turn = None;
+        if is_pace_due | progress.flag_state().is_up() | is_special {
+            rarely();
             self.prepare(queue, uses)?;
+            _turn = (name != Name::NONE).then(|| self.take_turn(queue)).flatten();
         }
         let kind = if name == Name::NONE { CallKind::Quick } else { CallKind::Launch };
         let mut position = None;
-        let queued = self.domain.call_as(kind, site, |api| {
-            let result;
-            (result, position) = self.count(queue, name, site, || work(api, queue.raw.0));
-            result
-        });
-        if uses.is_empty() {
-            queued
-        } else {
-            queued.and(self.note_uses(queue, position, uses, site))
+        let queued = self.domain.call_as(
+            kind,
+            site,
+            #[inline(always)]
+            |api| {
+                let result;
+                (result, position) = self.count(
+                    queue,
+                    name,
+                    site,
+                    #[inline(always)]
+                    || work(api, queue.raw.0),
+                );
+                result
+            },
+        );
+        if !uses.is_empty() {
+            return queued.and(self.note_uses(queue, position, uses, site));
         }
+        queued
     }
 
     /// Does what must come before an operation. `submit` calls it whenever there is something.
@@ -80,6 +97,29 @@ impl Timeline {
         Ok(())
     }
 
+    /// Comes before a launch, which keeps the result until it has been counted.
+    #[inline(never)]
+    fn take_turn(&self, queue: &Queue) -> Option<Turn<'_>> {
+        let job = Observer::current();
+        if !self.stagger.is_on() || !job.is_job() || queue.kind == StreamKind::Capturing {
+            return None;
+        }
+        let is_in_the_way = |other: &&Arc<Queue>| {
+            let mut launches =
+                (!other.is_idle()).then(|| other.recent.job_launches()).into_iter().flatten();
+            launches.any(|it| it.job != job.thread && !other.progress.has_finished(it.position))
+        };
+        let is_clear = || {
+            let others: Vec<_> =
+                self.busy.peek(|busy| busy.iter().filter(is_in_the_way).cloned().collect());
+            // If the context is lost, the launch will say so.
+            others.iter().all(|other| matches!(self.look_at(other), Ok(Some(_))))
+        };
+        let is_in_time = |deadline: Option<&Deadline>| deadline.is_none_or(|it| it.check().is_ok());
+        let may_wait = || self.domain.is_open() && Deadline::with_current(is_in_time);
+        self.stagger.take_turn(may_wait, is_clear)
+    }
+
     /// Runs `work`, which queues one operation, and gives that a position unless it only went into
     /// a graph. It must be called inside the gate, so that teardown finds the stream busy.
     #[inline(always)]
@@ -91,6 +131,7 @@ impl Timeline {
         work: impl FnOnce() -> Result<T, CallError>,
     ) -> (Result<T, CallError>, Option<u64>) {
         if queue.kind == StreamKind::Capturing {
+            rarely();
             // `prepare` has refused an ended capture, unless another thread has ended it since.
             return match queue.capture_pass() {
                 Ok(_pass) => (work(), None),
@@ -173,7 +214,10 @@ impl Timeline {
     #[track_caller]
     pub fn admit_launch(&self, queue: &Arc<Queue>) -> Result<()> {
         match Deadline::with_current(|deadline| deadline.is_some()) {
-            true => self.admit_in_time(queue),
+            true => {
+                rarely();
+                self.admit_in_time(queue)
+            }
             false => Ok(()),
         }
     }

@@ -67,6 +67,7 @@ const TESTS: &[Test] = tests![
     compiled::triton_output_loads_faults_and_recovers,
     threads::eight_threads_work_through_fifty_faults_and_kills,
     threads::good_jobs_go_on_beside_hung_ones,
+    threads::a_fault_among_busy_jobs_costs_one_failover,
     threads::threads_that_read_without_pause_hold_up_no_launch,
     threads::two_threads_can_drop_a_pool_and_its_buffer_at_once,
     threads::mixed_work_through_faults_and_kills_keeps_no_heap,
@@ -75,8 +76,10 @@ const TESTS: &[Test] = tests![
     lasting::a_thousand_cycles_leave_nothing,
 ];
 
-/// Parts of the names of the tests that need the real driver's compiler, or its way of blocking.
-const NOT_SIMULATED: [&str; 4] = ["compiled::", "compilation", "the_compiler", "blocking_launch"];
+/// Parts of the names of the tests that need the real driver's compiler, its way of blocking, or kernels
+/// that run by themselves.
+const NOT_SIMULATED: [&str; 5] =
+    ["compiled::", "compilation", "the_compiler", "blocking_launch", "one_failover"];
 
 fn driver() -> Driver {
     Driver::load().unwrap()

@@ -102,6 +102,32 @@ pub fn good_jobs_go_on_beside_hung_ones() {
     assert_eq!(supervisor.control().counters().leaked, [""; 0]);
 }
 
+/// The bad job launches the same kernel as the good ones, so only its argument sets it apart.
+pub fn a_fault_among_busy_jobs_costs_one_failover() {
+    const CLIENTS: u64 = 8;
+    const FAULTS: u64 = 10;
+    let set_up = |context: &Context| (0..=CLIENTS).map(|_| Kit::new(context)).collect();
+    let policy = Policy::new().standbys(1).no_breaker();
+    let supervisor: Supervisor<Vec<Kit>> =
+        Supervisor::new(Context::builder(&driver()), policy, set_up).unwrap();
+    let next_client = AtomicU64::new(1);
+    thread_local!(static LANE: std::cell::OnceCell<u64> = const { std::cell::OnceCell::new() });
+    let client = || {
+        let lane = LANE.with(|lane| *lane.get_or_init(|| next_client.fetch_add(1, SeqCst)));
+        assert_eq!(supervisor.run(|_, kits| kits[lane as usize].echo(lane)).unwrap(), lane);
+    };
+    beside(CLIENTS as _, client, || {
+        for _ in 0..FAULTS {
+            supervisor.control().settle(&patient()).unwrap();
+            for _ in 0..1000 {
+                assert_eq!(supervisor.run(|_, kits| kits[0].echo(5)).unwrap(), 5);
+            }
+            assert!(supervisor.run(|_, kits| kits[0].fault()).unwrap_err().is_blamed());
+        }
+    });
+    assert_eq!(supervisor.control().counters().recoveries, FAULTS);
+}
+
 pub fn threads_that_read_without_pause_hold_up_no_launch() {
     const THREADS: u64 = 8;
     let context = Context::new(&driver(), Isolation::Private).unwrap();

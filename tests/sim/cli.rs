@@ -122,7 +122,7 @@ fn a_simulated_bench_says_so_and_meets_no_target() {
     let report = run.json();
     assert_eq!((run.status, &report["simulated"]), (0, &json!(true)), "{report}");
     let rows = report["rows"].as_array().unwrap();
-    assert_eq!(rows.len(), 49);
+    assert_eq!(rows.len(), 54);
     for row in rows {
         assert!(
             row["name"].is_string() && row["unit"].is_string() && row["met"].is_null(),

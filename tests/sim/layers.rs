@@ -7,7 +7,8 @@ const LAYERS: [&str; 4] = ["domain", "timeline", "context", "resource"];
 
 /// The first name after each `prefix` in the code of a file.
 fn names_after(text: &str, prefix: &str) -> Vec<String> {
-    let code = text.lines().filter(|line| !line.trim_start().starts_with("//"));
+    let before_tests = text.lines().take_while(|&line| line != "#[cfg(test)]");
+    let code = before_tests.filter(|line| !line.trim_start().starts_with("//"));
     let name = |rest: &str| rest.chars().take_while(|&c| c.is_alphanumeric() || c == '_').collect();
     code.flat_map(|line| line.split(prefix).skip(1)).map(name).collect()
 }

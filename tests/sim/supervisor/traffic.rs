@@ -111,6 +111,33 @@ fn a_bad_job_among_eight_costs_the_others_one_failover_and_no_wait_for_a_build()
 }
 
 #[test]
+fn a_kernel_that_finished_unseen_does_not_draw_suspicion_from_the_bad_one() {
+    for (policy, losses) in [(Policy::new(), 1), (Policy::new().no_stagger(), 2)] {
+        let lab = Lab::new();
+        let set_up = |context: &Context| Ok([Kit::new(context)?, Kit::new(context)?]);
+        let supervisor = Supervisor::new(lab.builder(Private), policy.standbys(1), set_up).unwrap();
+        settle(&supervisor);
+        let has_launched = AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            let good = scope.spawn(|| {
+                supervisor.run(|context, [kit, _]| {
+                    kit.put_at(kit.cell.address(), 7)?;
+                    if !has_launched.swap(true, SeqCst) {
+                        eventually("the fault", || !context.is_healthy());
+                    }
+                    Ok(kit.stream.to_vec(&kit.cell)?[0])
+                })
+            });
+            eventually("the good job launches", || has_launched.load(SeqCst));
+            assert!(supervisor.run(|_, [_, kit]| kit.fault()).unwrap_err().is_blamed());
+            assert_eq!(good.join().unwrap().unwrap(), 7);
+        });
+        settle(&supervisor);
+        assert_eq!(supervisor.control().counters().recoveries, losses);
+    }
+}
+
+#[test]
 fn an_innocent_job_with_the_oldest_kernel_is_not_blamed_and_its_spare_is_kept_or_retired() {
     let server = Server::new(Policy::new().standbys(1));
     let kinds = [GOOD, GOOD, HANGING, GOOD];

@@ -4,6 +4,7 @@ mod calls;
 mod drop_in;
 mod faults;
 mod memory;
+mod readers;
 pub mod restart;
 mod row;
 mod server;

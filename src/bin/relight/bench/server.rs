@@ -1,7 +1,7 @@
 //! What a bad request costs a busy server, and what awaiting a job costs.
 
-use super::Bench;
 use super::row::{Row, Samples, timed};
+use super::{Bench, readers};
 use crate::output::Fallible;
 use crate::rig::{self, Kind, Rig, Task};
 use relight::{Context, Deadline, Failure, HostBuffer, Isolation, Job, Policy, Supervisor};
@@ -19,15 +19,21 @@ const SLOW: Duration = Duration::from_micros(500);
 const IN_STORM: usize = 12;
 const STANDBYS_IN_STORM: usize = 4;
 
-/// Each bad request is run twice, with a standby and without.
-pub const KILLS_PER_ROUND: usize = 4;
+/// Each bad request is run twice, in each of three servers.
+pub const KILLS_PER_ROUND: usize = 6;
 
 pub fn faults(rounds: usize) -> usize {
-    4 * rounds + 2 * IN_STORM
+    KILLS_PER_ROUND * rounds + 2 * IN_STORM
 }
 
-/// What one client's requests use. Results come through pinned memory, since threads that read into
-/// plain memory queue in the driver, where one can wait for milliseconds with no fault at all.
+/// How a good request gets its result.
+#[derive(Clone, Copy)]
+enum Reading {
+    Pinned,
+    ToVec,
+}
+
+/// What one client's requests use.
 struct Lane {
     rig: Rig,
     results: Mutex<HostBuffer<u32>>,
@@ -39,7 +45,10 @@ impl Lane {
         Ok(Lane { rig: Rig::new(context)?, results })
     }
 
-    fn scale(&self, factor: u32) -> relight::Result<Vec<u32>> {
+    fn scale(&self, factor: u32, reading: Reading) -> relight::Result<Vec<u32>> {
+        if let Reading::ToVec = reading {
+            return self.rig.run(Task::Good(factor));
+        }
         let mut results = relight_sys::lock(&self.results);
         self.rig.stream.copy_to_host(&mut results, self.rig.scale(factor)?)?;
         Ok(results.as_slice()?.to_vec())
@@ -75,24 +84,48 @@ impl Server {
         begun.into_iter().map(times).collect()
     }
 
+    fn good_request(&self, client: usize, reading: Reading, expected: &[u32]) -> Fallible<()> {
+        let result = self.0.run(|_, lanes| lanes[client].scale(client as u32, reading))?;
+        if result == expected { Ok(()) } else { Err("a good request got a wrong result".into()) }
+    }
+
     /// Sends good requests until it `is_over`, and returns when the slow ones were under way.
-    fn client(&self, number: usize, is_over: &AtomicBool) -> Fallible<Vec<Range<Instant>>> {
+    fn client(
+        &self,
+        number: usize,
+        reading: Reading,
+        is_over: &AtomicBool,
+    ) -> Fallible<Vec<Range<Instant>>> {
         let (mut slow, expected) = (Vec::new(), rig::expected(number as u32));
         while !is_over.load(SeqCst) {
             let start = Instant::now();
-            if self.0.run(|_, lanes| lanes[number].scale(number as u32))? != expected {
-                return Err("a good request got a wrong result".into());
-            }
+            self.good_request(number, reading, &expected)?;
             slow.extend((start.elapsed() > SLOW).then(|| start..Instant::now()));
         }
         Ok(slow)
     }
 
+    /// Requests a millisecond, when each client sends `count` and none is bad.
+    fn rate(&self, count: usize) -> Fallible<f64> {
+        let client = |number: usize| {
+            let expected = rig::expected(number as u32);
+            (0..count).try_for_each(|_| self.good_request(number, Reading::ToVec, &expected))
+        };
+        let seconds = timed(|| {
+            std::thread::scope(|scope| -> Fallible<()> {
+                let start = |number| scope.spawn(move || client(number));
+                let clients: Vec<_> = (0..CLIENTS).map(start).collect();
+                clients.into_iter().try_for_each(|it| it.join().map_err(|_| "a client panicked")?)
+            })
+        })?;
+        Ok((CLIENTS * count) as f64 / seconds / 1e3)
+    }
+
     /// Sends one bad request among busy clients, who go on until the background has settled.
-    fn upset(&self, kind: Kind) -> Fallible<Upset> {
+    fn upset(&self, kind: Kind, reading: Reading) -> Fallible<Upset> {
         let is_over = &AtomicBool::new(false);
         std::thread::scope(|scope| {
-            let start = |number| scope.spawn(move || self.client(number, is_over));
+            let start = |number| scope.spawn(move || self.client(number, reading, is_over));
             let clients: Vec<_> = (0..CLIENTS).map(start).collect();
             std::thread::sleep(Duration::from_millis(50));
             let bad = self.bad_request(kind).and_then(|bad| self.settle().map(|()| bad));
@@ -168,6 +201,14 @@ fn rebuilds(bench: &Bench, threads: usize) -> Fallible<Vec<f64>> {
     Ok(vec![count as f64 / seconds])
 }
 
+/// What it costs a healthy server to keep its jobs' kernels apart.
+fn rates(bench: &Bench) -> Fallible<Samples> {
+    let (policy, count) = (Policy::new().standbys(1), bench.size(500, 5));
+    let staggered = Server::start(bench, CLIENTS, policy.clone())?;
+    let free = Server::start(bench, CLIENTS, policy.no_stagger())?;
+    Samples::interleave(bench.rounds * 2, || staggered.rate(count), || free.rate(count))
+}
+
 fn awaited(bench: &Bench) -> Fallible<Samples> {
     let (Server(supervisor), batch) = (Server::start(bench, 0, Policy::new())?, bench.size(500, 5));
     let work =
@@ -183,25 +224,36 @@ fn awaited(bench: &Bench) -> Fallible<Samples> {
 }
 
 pub fn rows(bench: &Bench) -> Fallible<Vec<Row>> {
-    let upsets = |kind, standbys| -> Fallible<Vec<Upset>> {
+    let upsets = |kind, standbys, reading| -> Fallible<Vec<Upset>> {
         let policy = Policy::new().standbys(standbys);
         let policy = if kind == Kind::Hang { policy.deadline(DEADLINE) } else { policy };
         let server = Server::start(bench, CLIENTS, policy)?;
-        (0..bench.rounds).map(|_| server.upset(kind)).collect()
+        (0..bench.rounds).map(|_| server.upset(kind, reading)).collect()
     };
-    let faults = [upsets(Kind::IllegalAddress, 1)?, upsets(Kind::IllegalAddress, 0)?];
-    let hangs = [upsets(Kind::Hang, 1)?, upsets(Kind::Hang, 0)?];
-    let row = |name, unit, both: &[Vec<Upset>; 2], cost: fn(&Upset) -> f64| {
-        let [ours, baseline] = both.each_ref().map(|upsets| upsets.iter().map(cost).collect());
+    let in_each_server = |kind| -> Fallible<[Vec<Upset>; 3]> {
+        let pinned = |standbys| upsets(kind, standbys, Reading::Pinned);
+        Ok([pinned(1)?, upsets(kind, 1, Reading::ToVec)?, pinned(0)?])
+    };
+    let [faults, faults_to_vec, cold_faults] = in_each_server(Kind::IllegalAddress)?;
+    let [hangs, hangs_to_vec, cold_hangs] = in_each_server(Kind::Hang)?;
+    let row = |name, unit, both: [&Vec<Upset>; 2], cost: fn(&Upset) -> f64| {
+        let [ours, baseline] = both.map(|upsets| upsets.iter().map(cost).collect());
         Samples { ours, baseline }.row(name, unit, "no standby")
     };
+    let fault_row = |name, ours| row(name, "ms", [ours, &cold_faults], Upset::beyond_report);
+    let hang_row = |name, ours| row(name, "deadlines", [ours, &cold_hangs], Upset::in_deadlines);
     let rebuilds =
         Samples { ours: rebuilds(bench, STANDBYS_IN_STORM)?, baseline: rebuilds(bench, 1)? };
     let storms = Samples { ours: storm(bench, STANDBYS_IN_STORM)?, baseline: storm(bench, 1)? };
     Ok(vec![
-        row("server-fault", "ms", &faults, Upset::beyond_report).under(5.0),
-        row("server-fault-in-all", "ms", &faults, Upset::in_all),
-        row("server-hang", "deadlines", &hangs, Upset::in_deadlines).under(1.5),
+        fault_row("server-fault", &faults).under(5.0),
+        fault_row("server-fault-to-vec", &faults_to_vec).under(5.0),
+        row("server-fault-in-all", "ms", [&faults, &cold_faults], Upset::in_all),
+        hang_row("server-hang", &hangs).under(1.5),
+        hang_row("server-hang-to-vec", &hangs_to_vec).under(1.5),
+        rates(bench)?.row("server-rate", "requests/ms", "no_stagger"),
+        readers::row(bench, "call-beside-reads-1k", 1 << 10)?,
+        readers::row(bench, "call-beside-reads-32m", bench.size(32 << 20, 1 << 17))?,
         storms.row("fault-storm", "faults/s", "one standby").at_least(10.0),
         rebuilds.row("rebuilds", "contexts/s", "one at a time"),
         awaited(bench)?.row("awaited-job", "us", "a blocking job").excess_under(20.0),
