@@ -146,9 +146,9 @@ impl Deadline {
     /// A call can overrun only where nothing could end it safely:
     /// - The driver holds it on the shared copy, under MPS, or with [`OnTimeout::Leave`]. Only a
     ///   kill frees a thread from the driver.
-    /// - The driver is slow while no kernel is running, so that a kill would gain nothing. Calls
-    ///   that are known to be slow return on time even so: creation, loading code, the canary,
-    ///   recovery and teardown.
+    /// - The driver is slow while no kernel is running. Such a call gets half a second more before
+    ///   its context is cut off, and longer while code is being compiled. Calls that are known to be
+    ///   slow return on time even so: creation, loading code, the canary, recovery and teardown.
     /// - It has lent the caller's memory to the device, and a cut-off is incomplete.
     /// - It has no context to kill, and says so in its own docs.
     ///

@@ -10,6 +10,7 @@ use std::time::Instant;
 ///
 /// Dropping this cancels the job. One that has not begun never does, and one that has finds its
 /// waits [cancelled](Error::Cancelled). Kernels that it has launched run on, until its deadline.
+/// A worker process that it keeps from the next job is replaced.
 #[must_use = "dropping this cancels the job"]
 pub struct Spawned<T, E> {
     /// The outer error is for a job whose own code did not get to return.
