@@ -1,8 +1,10 @@
 //! A context's life. Each file uses only those above it in this list.
 //!
 //! - `settings` has the limits and the cache preference, and `recipe` all of the options.
+//! - `brief_lock` is a lock that costs one atomic operation.
 //! - `object` has the kinds of thing that a context owns, and `ledger` is the record of them.
 //! - `canary` is the known-answer kernel.
+//! - `staging` is pinned memory for small copies, and `turns` leaves gaps between large ones.
 //! - `generation` is one life of a context: a domain, its timeline and its ledger.
 //! - `handle` makes objects and drops them, and `reclaim` releases what was dropped under work.
 //! - `pinned` registers host memory.
@@ -10,6 +12,7 @@
 //! - `shared` is the context that users hold, and `builder` makes that.
 //! - `configure` changes its settings.
 
+mod brief_lock;
 mod builder;
 mod canary;
 mod configure;
@@ -23,7 +26,9 @@ mod recipe;
 mod reclaim;
 mod settings;
 mod shared;
+mod staging;
 mod teardown;
+mod turns;
 
 pub use builder::ContextBuilder;
 pub(crate) use create::Owner;
@@ -37,3 +42,4 @@ pub use recipe::{Isolation, Monitor};
 pub(crate) use recipe::{Ownership, Recipe};
 pub use settings::{CachePreference, Limit};
 pub use shared::Context;
+pub(crate) use staging::Slot;
