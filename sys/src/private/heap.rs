@@ -47,6 +47,25 @@ fn new_region(start: usize) -> Box<Region> {
     }
 }
 
+/// As `calloc`. Before version 2.41, glibc's own takes a lock where `malloc` has a cache for each
+/// thread, and the driver calls it several times for each allocation.
+#[inline(always)]
+pub(super) fn zeroed(count: usize, size: usize) -> *mut libc::c_void {
+    const LARGEST_CACHED: usize = 1024;
+    // SAFETY: only the bytes of a block that was allocated are written.
+    unsafe {
+        let Some(bytes @ ..=LARGEST_CACHED) = count.checked_mul(size) else {
+            return libc::calloc(count, size);
+        };
+        // The compiler would turn the two steps back into `calloc`.
+        let block = std::hint::black_box(libc::malloc(bytes));
+        if !block.is_null() {
+            block.cast::<u8>().write_bytes(0, bytes);
+        }
+        block
+    }
+}
+
 impl Region {
     /// The first flag that is set, from this one on. Most are not, so they are searched in bulk.
     fn next_block(&self, from: usize) -> Option<usize> {
@@ -113,6 +132,20 @@ impl Heap {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn zeroed_blocks_are_zero_even_if_they_were_used() {
+        assert!(zeroed(usize::MAX, 2).is_null());
+        for bytes in [1, 1, 1024, 1024, 1025, 1025] {
+            // SAFETY: the block has this many bytes, and is freed once.
+            unsafe {
+                let block = std::slice::from_raw_parts_mut(zeroed(bytes, 1).cast::<u8>(), bytes);
+                assert!(block.iter().all(|&byte| byte == 0));
+                block.fill(0xFF);
+                libc::free(std::hint::black_box(block).as_mut_ptr().cast());
+            }
+        }
+    }
 
     #[test]
     fn exactly_the_blocks_that_are_left_are_freed_once() {

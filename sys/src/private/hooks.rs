@@ -6,7 +6,7 @@
 
 use super::descriptors::{Stream, is_open};
 use super::holdings::{Holdings, SLOTS};
-use super::{keys, set_errno, threads};
+use super::{heap, keys, set_errno, threads};
 use libc::{DIR, FILE, mode_t, off_t, pthread_key_t, pthread_t, sockaddr, socklen_t};
 use std::ffi::{CStr, c_char, c_int, c_long, c_uint, c_ulong, c_void};
 
@@ -252,7 +252,7 @@ pub(super) type Pointer = *mut c_void;
 
 hooks! { copy;
     malloc(size: usize) -> Pointer = copy.heap.keep(libc::malloc(size));
-    calloc(count: usize, size: usize) -> Pointer = copy.heap.keep(libc::calloc(count, size));
+    calloc(count: usize, size: usize) -> Pointer = copy.heap.keep(heap::zeroed(count, size));
     memalign | aligned_alloc(alignment: usize, size: usize) -> Pointer = copy.heap.keep(libc::memalign(alignment, size));
     posix_memalign(block: *mut Pointer, alignment: usize, size: usize) -> c_int = {
         let result = libc::posix_memalign(block, alignment, size);
