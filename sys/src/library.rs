@@ -131,6 +131,17 @@ impl Library {
         unsafe { Library::first_of(places, Lookup::PastLayers) }
     }
 
+    /// Checks that `path` is a whole drop-in driver for this processor. None of its code runs.
+    ///
+    /// # Errors
+    /// The end of a sentence that begins with the file's name.
+    #[cfg(private_copies)]
+    #[doc(hidden)]
+    pub fn check_drop_in(path: &Path) -> Result<(), String> {
+        crate::private::check_complete(path)?;
+        crate::private::defines(path, DROP_IN_MARK).then_some(()).ok_or("is another library".into())
+    }
+
     unsafe fn load(path: &Path, origin: Origin, lookup: Lookup) -> Result<Library, LoadError> {
         let unusable = |problem: String| LoadError::Unusable { path: path.to_owned(), problem };
         let mut name = path.to_owned();

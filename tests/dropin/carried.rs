@@ -99,23 +99,63 @@ pub fn the_programs_own_virtual_memory_comes_back() {
     cu!(cuMemAddressFree(start, 64 * PAGE));
 }
 
-pub fn a_variable_gets_what_the_host_wrote_and_its_old_address_works() {
+pub fn events_keep_their_times() {
     let kit = Kit::in_primary();
-    let [count, scale] =
-        [c"work_count", c"work_scale"].map(|it| made!(cuModuleGetFunction(kit.module, it)));
-    let find = || made!(cuModuleGetGlobal_v2(&mut 0usize, kit.module, c"work_counter"));
-    let value = |address: usize| made!(cuMemcpyDtoH_v2(address, 4));
-    let old = find();
-    cu!(cuMemcpyHtoD_v2(old, &40u32, 4));
+    let [start, end, later] = [(); 3].map(|()| made!(cuEventCreate(0)));
+    let between =
+        |start: usize, end: usize| f32::from_bits(made!(cuEventElapsedTime(start, end)) as u32);
+    cu!(cuEventRecord(start, 0));
+    kit.spin(0, LONG / 200);
+    cu!(cuEventRecord(end, 0));
+    cu!(cuEventSynchronize(end));
+    let before = between(start, end);
     for _ in 0..2 {
-        launch(count, 0, &[]);
-        assert_eq!(value(old), 41);
         kit.fault();
-        assert_eq!(recover().variables_reset, ["work_counter"]);
-        assert_ne!(find(), old);
-        launch(scale, 0, &[kit.cell, old, 2, 1]);
-        assert_eq!([old, find(), kit.cell].map(value), [40, 40, 80]);
+        recover();
+        cu!(cuEventRecord(later, 0));
+        cu!(cuEventSynchronize(later));
+        assert!((between(start, end) - before).abs() < 0.01, "{before}");
+        assert!(between(start, later) > before);
     }
+}
+
+pub fn the_nodes_of_many_graphs_keep_their_handles() {
+    let (kit, stream) = (Kit::in_primary(), made!(cuStreamCreate(1)));
+    let nodes_of = |graph: usize| {
+        let mut nodes = [0usize; 70];
+        cu!(cuGraphGetNodes(graph, &mut nodes, &mut 70usize));
+        nodes
+    };
+    let capture = |value: usize| {
+        let mut graph = 0usize;
+        cu!(cuStreamBeginCapture_v2(stream, 0));
+        (0..70).for_each(|_| launch(kit.put, stream, &[kit.cell, value]));
+        cu!(cuStreamEndCapture(stream, &mut graph));
+        (graph, nodes_of(graph), made!(cuGraphInstantiateWithFlags(graph, 0)), value)
+    };
+    let mut graphs: Vec<_> = (0..5).map(capture).collect();
+    for round in 0..2 {
+        cu!(cuGraphDestroy(graphs.remove(round).0));
+        graphs.push(capture(10 + round));
+        recover_with(Options::default().force());
+        for &(graph, nodes, executable, value) in &graphs {
+            cu!(cuGraphLaunch(executable, 0));
+            assert_eq!((nodes_of(graph), read(kit.cell)), (nodes, value));
+        }
+    }
+}
+
+pub fn a_graph_may_name_memory_that_has_been_freed() {
+    let (kit, stream, mut graph) = (Kit::in_primary(), made!(cuStreamCreate(1)), 0usize);
+    let memory = made!(cuMemAlloc_v2(3 * PAGE));
+    cu!(cuStreamBeginCapture_v2(stream, 0));
+    cu!(cuMemsetD32Async(memory, 9, 3 * PAGE / 4, stream));
+    cu!(cuStreamEndCapture(stream, &mut graph));
+    made!(cuGraphInstantiateWithFlags(graph, 0));
+    cu!(cuMemFree_v2(memory));
+    kit.fault();
+    assert_eq!(recover().kept.objects["graph"], 2);
+    assert_eq!(made!(cuMemAlloc_v2(3 * PAGE)), memory, "the stand-in is gone");
 }
 
 pub fn graphs_come_back_with_their_edges_and_their_changes() {

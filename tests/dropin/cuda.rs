@@ -3,7 +3,7 @@
 use relight::dropin::{DropIn, Options, Outcome, Report};
 use relight::kernels;
 use std::ffi::{CStr, CString};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, mpsc};
 use std::time::Duration;
 
 pub trait Word {
@@ -175,5 +175,44 @@ impl Kit {
     /// Launches a kernel that writes its heartbeat to the cell.
     pub fn spin(self, stream: usize, time: Duration) {
         launch(self.hang, stream, &[self.cell, time.as_nanos() as usize]);
+    }
+}
+
+/// A thread with a context, which does one job at a time for the test.
+pub struct Worker(mpsc::Sender<Box<dyn FnOnce() + Send>>);
+
+impl Worker {
+    pub fn new(context: usize) -> Worker {
+        Worker::named("worker", context)
+    }
+
+    pub fn named(name: &str, context: usize) -> Worker {
+        let (jobs, given) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
+        let thread = std::thread::Builder::new().name(name.into());
+        thread.spawn(|| given.into_iter().for_each(|job| job())).unwrap();
+        let worker = Worker(jobs);
+        worker.run(move || cu!(cuCtxSetCurrent(context)));
+        worker
+    }
+
+    pub fn run<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> T {
+        let (done, result) = mpsc::channel();
+        self.0.send(Box::new(move || done.send(job()).unwrap())).unwrap();
+        result.recv().unwrap()
+    }
+}
+
+/// Numbers that follow from a seed, and stay the same from one release of Rust to the next.
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn below(&mut self, limit: usize) -> usize {
+        self.0 =
+            self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (self.0 >> 33) as usize % limit
+    }
+
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
     }
 }

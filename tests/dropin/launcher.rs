@@ -128,7 +128,19 @@ pub fn odd_paths_work_and_a_missing_library_says_how_to_get_it() {
     let (status, _, said) = outcome(&mut command);
     assert_eq!(status, 125);
     assert_has(said, "cargo build --release --workspace");
-    std::fs::copy(drop_in_library(), folder.path().join("librelight_dropin.so")).unwrap();
+    let (library, whole) =
+        (folder.path().join("librelight_dropin.so"), std::fs::read(drop_in_library()).unwrap());
+    for (contents, problem) in [
+        (&b"some text"[..], "is not a shared library"),
+        (&whole[..5000], "is truncated"),
+        (&std::fs::read(sim_library()).unwrap(), "is another library"),
+    ] {
+        std::fs::write(&library, contents).unwrap();
+        let (status, _, said) = outcome(&mut command);
+        assert_eq!(status, 125);
+        assert_has(said, problem);
+    }
+    std::fs::write(library, whole).unwrap();
     let (status, _, said) = outcome(&mut command);
     assert_eq!(status, 0, "{said}");
 }

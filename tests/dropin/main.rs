@@ -14,11 +14,14 @@ mod harness;
 mod cuda;
 
 mod carried;
+mod differential;
 mod launcher;
+mod lost_work;
 mod other_threads;
 mod portable;
 mod recipes;
 mod simulated;
+mod variables;
 
 use harness::{Test, tests};
 use std::process::ExitCode;
@@ -27,6 +30,8 @@ const SIMULATED: &[Test] = tests![
     simulated::a_failure_at_any_call_of_a_recovery_loses_nothing,
     simulated::a_sandbox_that_forbids_membarrier_changes_nothing,
     simulated::a_recovery_that_hangs_is_cut_off_at_its_limit,
+    simulated::a_signal_handler_waits_for_the_end_of_a_recovery,
+    simulated::a_call_through_an_export_table_never_meets_a_restarting_driver,
     simulated::a_reset_whose_restart_fails_is_done_by_the_next_context,
     simulated::a_gpu_that_cannot_run_the_canary_is_no_recovery,
     simulated::handles_that_a_replay_moves_are_put_right,

@@ -1,12 +1,13 @@
 //! The tests that hold on any driver. The GPU suite runs them too.
 
 use crate::harness::{Test, tests};
-use crate::{carried, other_threads, recipes};
+use crate::{carried, differential, lost_work, other_threads, recipes, variables};
 
 pub const TESTS: &[Test] = tests![
     recipes::destroy_then_create_works_and_libraries_stay,
     recipes::a_primary_reset_or_the_last_release_works,
     recipes::frees_and_destroys_succeed_after_a_fault_and_are_not_undone,
+    recipes::bookkeeping_works_after_a_fault_and_what_it_made_is_there_after_the_recovery,
     recipes::another_context_keeps_its_fault_through_a_reset_until_it_is_recovered,
     recipes::a_wait_past_the_deadline_gives_702_and_the_recipes_go_on,
     recipes::plain_memory_keeps_resets_working_and_a_recovery_says_why_it_refuses,
@@ -16,7 +17,9 @@ pub const TESTS: &[Test] = tests![
     carried::handles_settings_and_memory_come_back,
     carried::allocations_on_one_page_keep_identities_of_their_own,
     carried::the_programs_own_virtual_memory_comes_back,
-    carried::a_variable_gets_what_the_host_wrote_and_its_old_address_works,
+    carried::events_keep_their_times,
+    carried::the_nodes_of_many_graphs_keep_their_handles,
+    carried::a_graph_may_name_memory_that_has_been_freed,
     carried::graphs_come_back_with_their_edges_and_their_changes,
     carried::a_capture_that_was_under_way_is_ended_and_counted,
     carried::the_report_names_what_may_not_have_run,
@@ -28,4 +31,14 @@ pub const TESTS: &[Test] = tests![
     other_threads::threads_that_keep_calling_get_a_right_value_or_an_error,
     other_threads::of_threads_that_recover_at_once_one_does_it,
     other_threads::a_forked_child_gets_the_usual_error_and_holds_no_device,
+    variables::what_a_kernel_wrote_is_kept_however_the_program_saw_it_finish,
+    variables::what_a_copy_or_a_fill_wrote_is_kept_without_any_wait,
+    variables::a_library_that_only_a_launch_has_loaded_keeps_its_variables,
+    variables::variables_keep_their_addresses_whatever_was_loaded_and_unloaded,
+    variables::the_heap_of_a_kernels_malloc_is_named_and_lost_only_by_consent,
+    lost_work::every_question_fails_once_for_its_author_and_for_others,
+    lost_work::later_work_or_a_destroyed_stream_hides_nothing,
+    lost_work::a_thread_that_depends_on_none_of_it_is_not_told,
+    lost_work::a_frameworks_watchdog_gets_no_error_before_or_after_the_recovery,
+    differential::each_read_gives_the_plain_runs_value_or_an_error,
 ];

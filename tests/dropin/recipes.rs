@@ -57,6 +57,39 @@ pub fn frees_and_destroys_succeed_after_a_fault_and_are_not_undone() {
     Kit::new().assert_works();
 }
 
+pub fn bookkeeping_works_after_a_fault_and_what_it_made_is_there_after_the_recovery() {
+    let (context, kit) = (primary(), Kit::new());
+    // The first time, the driver has never made a stream or an event for the program.
+    for is_killed in [false, true] {
+        if is_killed {
+            drop_in().kill().unwrap()
+        } else {
+            kit.fault()
+        }
+        let own_pages =
+            Box::leak(Box::new(memmap2::MmapMut::map_anon(4096).unwrap())).as_ptr() as usize;
+        let (stream, event, pinned) = Worker::new(context).run(move || {
+            assert_eq!(made!(cuDevicePrimaryCtxRetain(0)), context);
+            let (stream, event) = (made!(cuStreamCreate(1)), made!(cuEventCreate(2)));
+            let (mut capture, mut flags) = (9u32, 9u32);
+            cu!(cuStreamIsCapturing(stream, &mut capture));
+            cu!(cuStreamGetFlags(stream, &mut flags));
+            assert_eq!([capture, flags], [0, 1]);
+            cu!(cuEventRecord(event, stream));
+            cu!(cuEventDestroy_v2(made!(cuEventCreate(0))));
+            cu!(cuMemHostRegister_v2(own_pages, 4096, 2));
+            assert_ne!(code!(cuEventQuery(event)), 0);
+            (stream, event, made!(cuMemHostAlloc(3 << 20, 0)))
+        });
+        assert_eq!(made!(cuPointerGetAttribute(2, pinned)), 1, "it counts as pinned");
+        recover();
+        [pinned, own_pages].iter().for_each(|&place| launch(kit.put, stream, &[place, 5]));
+        cu!(cuEventRecord(event, stream));
+        cu!(cuEventSynchronize(event));
+        assert_eq!([pinned, own_pages].map(read), [5; 2]);
+    }
+}
+
 pub fn another_context_keeps_its_fault_through_a_reset_until_it_is_recovered() {
     let (other, kept) = (primary(), Kit::new());
     write(kept.cell, 41);

@@ -6,6 +6,9 @@ use crate::footprint::Footprint;
 use relight::dropin::{Options, Outcome};
 use relight::{Action, Code, kernels};
 use relight_sys::types::CUmemLocation;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 /// A restarted simulator reads this again.
 const FAIL: &str = "RELIGHT_SIM_FAIL";
@@ -35,10 +38,11 @@ fn furnish() -> (Kit, impl Fn()) {
 }
 
 pub fn a_failure_at_any_call_of_a_recovery_loses_nothing() {
+    const SWEEP: usize = 160;
     let (kit, assert_whole) = furnish();
     for code in [999, 2, 1] {
         let mut failures = 0;
-        for skipped in 0..160 {
+        for skipped in 0..SWEEP {
             kit.fault();
             set_env(FAIL, &format!("{skipped}={code}"));
             let attempt = try_recover(Options::default());
@@ -57,7 +61,7 @@ pub fn a_failure_at_any_call_of_a_recovery_loses_nothing() {
                         [code!(cuCtxSynchronize()), try_launch(kit.put, 0, &[8, 1])],
                         [700; 2]
                     );
-                    assert!(skipped < 150, "the sweep is shorter than a recovery");
+                    assert!(skipped < SWEEP - 10, "the sweep is shorter than a recovery");
                     assert_eq!(suspects(&recover()), ["work_put"]);
                 }
             }
@@ -95,6 +99,63 @@ pub fn a_recovery_that_hangs_is_cut_off_at_its_limit() {
     set_env(FAIL, "");
     recover();
     assert_whole();
+}
+
+pub fn a_signal_handler_waits_for_the_end_of_a_recovery() {
+    static RAN_AT: OnceLock<Instant> = OnceLock::new();
+    extern "C" fn handler(_: i32) {
+        let _ = RAN_AT.set(Instant::now());
+    }
+    set_env("RELIGHT_RECOVERY_LIMIT_MS", "1500");
+    Kit::in_primary().fault();
+    set_env(FAIL, "cuModuleLoadData=stall");
+    let start = Instant::now();
+    // SAFETY: the handler only stores the time, and its thread outlives the one that sends the signal.
+    unsafe {
+        libc::signal(libc::SIGUSR1, handler as *const () as usize);
+        let recovering = libc::pthread_self();
+        std::thread::spawn(move || {
+            eventually("the recovery has begun", || has_thread("relight-limit"));
+            libc::pthread_kill(recovering, libc::SIGUSR1)
+        });
+    }
+    try_recover(Options::default()).unwrap_err();
+    assert!(*RAN_AT.get().unwrap() - start >= Duration::from_millis(1500));
+}
+
+fn has_thread(name: &str) -> bool {
+    let name_of = |it: std::fs::DirEntry| std::fs::read_to_string(it.path().join("comm")).ok();
+    std::fs::read_dir("/proc/self/task")
+        .unwrap()
+        .flatten()
+        .filter_map(name_of)
+        .any(|it| it.trim() == name)
+}
+
+/// The runtime calls the driver through export tables, which the gate does not see.
+pub fn a_call_through_an_export_table_never_meets_a_restarting_driver() {
+    if !std::fs::read_to_string("/proc/cpuinfo").unwrap().contains(" ospke") {
+        return print!("[skipped: this processor has no protection keys] ");
+    }
+    let (_kit, is_over) = (Kit::in_primary(), AtomicBool::new(false));
+    let table = made!(cuGetExportTable(0));
+    let keep_calling = || {
+        let mut calls = 0;
+        while !is_over.load(SeqCst) {
+            // SAFETY: the table has one function, and is read anew for each call, as the runtime does.
+            let is_whole = unsafe { (table as *const extern "C" fn() -> bool).read_volatile() };
+            assert!(is_whole());
+            (0..2000).for_each(|turn| _ = std::hint::black_box(turn));
+            calls += 1;
+        }
+        calls
+    };
+    std::thread::scope(|scope| {
+        let callers = [(); 3].map(|()| scope.spawn(keep_calling));
+        let recovered = (0..20).all(|_| try_recover(Options::default().force()).is_ok());
+        is_over.store(true, SeqCst);
+        assert!(recovered && callers.into_iter().all(|caller| caller.join().unwrap() > 0));
+    });
 }
 
 pub fn a_reset_whose_restart_fails_is_done_by_the_next_context() {

@@ -19,12 +19,18 @@ mod cuda;
 
 #[path = "../dropin/carried.rs"]
 mod carried;
+#[path = "../dropin/differential.rs"]
+mod differential;
+#[path = "../dropin/lost_work.rs"]
+mod lost_work;
 #[path = "../dropin/other_threads.rs"]
 mod other_threads;
 #[path = "../dropin/portable.rs"]
 mod portable;
 #[path = "../dropin/recipes.rs"]
 mod recipes;
+#[path = "../dropin/variables.rs"]
+mod variables;
 
 mod hosts;
 mod with_cudarc;

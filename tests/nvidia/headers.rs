@@ -101,6 +101,16 @@ fn layouts(header: &str) -> Vec<String> {
                 sharedMemBytes, kernelParams, extra, kern, ctx;
         }
     }
+    layouts! {
+        CUDA_LAUNCH_PARAMS: function, gridDim as gridDimX, hStream, kernelParams;
+        CUDA_MEM_ALLOC_NODE_PARAMS: poolProps, accessDescs, bytesize, dptr;
+    }
+    if header.contains("CUDA_MEMCPY3D_BATCH_OP") {
+        layouts! {
+            CUDA_MEMCPY3D_BATCH_OP: src, dst, extent, srcAccessOrder, flags;
+            CUmemcpy3DOperand: type_ as type, ptr as op;
+        }
+    }
     macro_rules! sides {
         ($($side:ident in $name:ident: $($field:ident as $theirs:ident),*;)*) => {$($(
             let (name, field) = (stringify!($name), stringify!($theirs));

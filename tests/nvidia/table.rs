@@ -5,31 +5,56 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 #[macro_use]
-#[path = "../../dropin/src/table.rs"]
+#[path = "../../dropin/src/table/mod.rs"]
 mod rows;
 
-macro_rules! names_and_handlers {
-    ($($class:ident $needs:ident $handler:expr => $($name:ident)+;)*) => {
-        &[$($((stringify!($name), stringify!($handler)),)+)*]
+/// A function's name, whether its parameters are complete, and their types.
+type Row = (&'static str, bool, &'static [&'static str]);
+
+macro_rules! row {
+    ($form:ident $name:ident ($($parameter:ident: $type:ty),*)) => {
+        (stringify!($name), matches!(stringify!($form).as_bytes(), b"exact"), &[$(stringify!($type)),*])
     };
 }
 
-const TABLE: &[(&str, &str)] = with_table!(names_and_handlers);
+macro_rules! rows {
+    (; $([$form:ident $call:ident $real:ident;
+        $($needs:ident $($name:ident)+: $parameters:tt => $handler:expr;)*
+    ])*) => {
+        &[$($($(row!($form $name $parameters),)+)*)*]
+    };
+}
+
+const TABLE: &[Row] = with_table!(rows);
 
 /// A header declares other functions under each of these.
 const MODES: [&str; 3] =
     ["", "#define CUDA_API_PER_THREAD_DEFAULT_STREAM", "#define __CUDA_API_VERSION_INTERNAL"];
 
-/// `fits` says that an entry point passes on all of a function's arguments.
+/// `fits` says that an untyped entry point passes on all of a function's arguments. `takes` says
+/// that a function's parameters begin with the given types, or if `exact` are just those.
 const PRELUDE: &str = "
+#include <tuple>
 #include <type_traits>
 #include <cuda.h>
 template <class... T> constexpr bool fits(CUresult (*)(T...)) {
     return (0 + ... + ((sizeof(T) + 7) / 8)) <= 16 && (0 + ... + std::is_floating_point_v<T>) <= 2;
 }
-template <class... T> constexpr int stream_at(CUresult (*)(T...)) {
-    int at = 0;
-    return ((std::is_same_v<T, CUstream> || (++at, false)) || ...) ? at : -1;
+struct Pointer; template <class> struct In; template <class T> using Out = In<T>;
+template <int> struct Number;
+using u8 = Number<1>; using u16 = Number<2>; using u32 = Number<4>; using i32 = u32;
+using u64 = Number<8>; using usize = u64; using f32 = float; using c_char = char;
+template <class Ours, class T> constexpr bool is = std::is_same_v<Ours, T>;
+template <class T> constexpr bool is<Pointer, T> = std::is_pointer_v<T>;
+template <int N, class T> constexpr bool is<Number<N>, T> =
+    sizeof(T) == N && !std::is_pointer_v<T> && !std::is_floating_point_v<T>;
+template <class Ours, class T> constexpr bool is<In<Ours>, T*> = is<Ours, std::remove_const_t<T>>;
+template <class Theirs, class... Ours, size_t... I> constexpr bool each(std::index_sequence<I...>) {
+    return (true && ... && is<Ours, std::tuple_element_t<I, Theirs>>);
+}
+template <bool exact, class... Ours, class... T> constexpr bool takes(CUresult (*)(T...)) {
+    return (!exact || sizeof...(Ours) == sizeof...(T))
+        && each<std::tuple<T...>, Ours...>(std::index_sequence_for<Ours...>());
 }
 ";
 
@@ -51,16 +76,8 @@ fn declared(mode: &str) -> BTreeSet<String> {
 
 fn assert_in_table(names: &BTreeSet<String>) {
     assert!(names.len() > 300, "{names:?}");
-    let is_missing = |name: &&String| !TABLE.iter().any(|(known, _)| known == name);
+    let is_missing = |name: &&String| !TABLE.iter().any(|row| row.0 == *name);
     assert_eq!(names.iter().filter(is_missing).collect::<Vec<_>>(), [""; 0]);
-}
-
-/// Which argument a handler of copies and fills takes for the stream, or -1.
-fn stream_at(handler: &str) -> Option<i32> {
-    let is_such = ["work::copy", "work::fill", "work::queue"].iter().any(|it| handler.contains(it));
-    let before = if handler.contains("copy_batch") { "call," } else { "Some(" };
-    let number = |rest: &str| rest.split(')').next().unwrap().trim().parse().unwrap();
-    is_such.then(|| handler.split_once(before).map_or(-1, |(_, rest)| number(rest)))
 }
 
 pub fn it_has_every_function_of_the_header_with_its_arguments() {
@@ -68,9 +85,9 @@ pub fn it_has_every_function_of_the_header_with_its_arguments() {
         let names = declared(mode);
         assert_in_table(&names);
         let mut claims = Vec::new();
-        for (name, handler) in TABLE.iter().filter(|(name, _)| names.contains(*name)) {
-            claims.push(format!("fits({name})"));
-            claims.extend(stream_at(handler).map(|at| format!("stream_at({name}) == {at}")));
+        for (name, is_exact, types) in TABLE.iter().filter(|row| names.contains(row.0)) {
+            let types: String = types.iter().map(|it| format!(", {it}")).collect();
+            claims.push(format!("fits({name}) && takes<{is_exact}{types}>({name})"));
         }
         // In the header, a function's plain name stands for its latest version.
         let exact: String = names.iter().map(|name| format!("#undef {name}\n")).collect();

@@ -26,7 +26,7 @@ fn loading(
             .inspect_err(|what| losses::note(call, what, Key::Handle(handle), call.owner(life)));
         let id = recipe.ok().map(|recipe| objects::note_made(call, recipe, handle, kind, life));
         id.inspect(|&id| _ = record::lock().entries.entry(id).and_modify(|it| it.code = Some(id)));
-        Ok(Load { makers: id.into_iter().collect(), may_be_repeat: false })
+        Ok(Load { makers: id.into_iter().collect(), made: id, may_be_repeat: false })
     };
     if kind == Kind::Library && api::loads_lazily() {
         load().map(drop)

@@ -57,7 +57,7 @@ fn note_context(call: &Call, recipe: Recipe, kind: Kind, context: CUcontext, dev
     if !api::loads_lazily() {
         let is_library = |(_, entry): &(_, &Entry)| entry.kind == Kind::Library;
         let makers = record::lock().entries.iter().filter(is_library).map(|it| *it.0).collect();
-        let _ = groups::lock().load(|| Ok(Load { makers, may_be_repeat: true }));
+        let _ = groups::lock().load(|| Ok(Load { makers, made: None, may_be_repeat: true }));
     }
 }
 
@@ -115,11 +115,10 @@ fn active_primary(device: CUdevice) -> Option<CUcontext> {
 
 pub fn retain_primary(call: &mut Call, made: Out<CUcontext>, device: CUdevice) -> Outcome {
     opening(call, |call, started| {
-        let mut is_held = true;
-        current::forward_unless_cut(call, || {
-            is_held = false;
-            made.write(active_primary(device).ok_or(state::failing_code())?)
-        })?;
+        let outcome = call.forward_despite_fault();
+        let known = active_primary(device).filter(|_| state::is_down());
+        let is_held = outcome.is_ok();
+        outcome.or_else(|failure| made.write(known.ok_or(failure)?))?;
         let handle = made.read()?;
         if contexts::device_of(handle).is_none() {
             // SAFETY: the reference that was just taken keeps the context alive, or is given back.

@@ -12,9 +12,8 @@ use relight_sys::types::{CU_MEMORYTYPE_DEVICE, Side2D};
 use std::ops::Range;
 
 fn is_on_device(address: usize) -> bool {
-    ADDRESSES.contains(&address)
-        || api::pointer_attributes([CU_POINTER_ATTRIBUTE_MEMORY_TYPE], address)
-            == [CU_MEMORYTYPE_DEVICE as usize]
+    let kind = || api::pointer_attributes([CU_POINTER_ATTRIBUTE_MEMORY_TYPE], address).ok();
+    ADDRESSES.contains(&address) || kind() == Some([CU_MEMORYTYPE_DEVICE as usize])
 }
 
 fn queue(

@@ -8,7 +8,7 @@ use crate::carried::memory::{self, Memory};
 use crate::carried::record::{self, Key, Kind, Life};
 use crate::driver::settings::SETTINGS;
 use crate::driver::types::*;
-use crate::driver::{Outcome, api, contexts};
+use crate::driver::{Outcome, contexts};
 use crate::work::captures;
 use relight::Code;
 
@@ -69,17 +69,11 @@ pub fn allocate_pitched(
     if is_kept { pitch.write(row) } else { Ok(()) }
 }
 
-/// Whether registered memory has the same address on the context's device, and so keeps it.
-fn shares_addresses(context: CUcontext) -> bool {
-    let which = CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
-    contexts::device_of(context).is_some_and(|device| api::attribute(which, device) != 0)
-}
-
 pub fn allocate_pinned(call: &Call, made: Out<usize>, bytes: usize, flags: u32) -> Outcome {
     const KNOWN_FLAGS: u32 = 0b111;
     let (context, is_valid) =
         (call.context(), !made.is_null() && bytes > 0 && flags & !KNOWN_FLAGS == 0);
-    if !is_valid || SETTINGS.plain_memory || !shares_addresses(context) {
+    if !is_valid || SETTINGS.plain_memory || !contexts::shares_addresses(context) {
         return losses::make_memory(call, losses::DRIVERS_MEMORY, made);
     }
     let allocate = || memory::lock().chunks.allocate_pinned(Owner::Pinned(context, flags), bytes);
@@ -153,7 +147,7 @@ pub fn register(
         None if address == 0 || bytes == 0 => Err(Code::INVALID_VALUE.into()),
         None => Ok(()),
     })?;
-    match shares_addresses(context) {
+    match contexts::shares_addresses(context) {
         true => {
             objects::note_keyed(call, key, Kind::Registration, Life::Context, 0, move |_, _| {
                 register()

@@ -63,8 +63,10 @@ pub fn load_into(context: CUcontext, handle: usize) {
         let recipe = Recipe::new(Function::cuLibraryGetModule, library, get);
         let mut entry = record.entry(recipe, Kind::Detail, tag, context);
         (entry.handles, entry.keys) = (vec![module], vec![Key::Module(library, context)]);
+        let id = record.add(entry);
         Ok(Load {
-            makers: vec![record.add(entry)],
+            makers: vec![id],
+            made: Some(id),
             may_be_repeat: heap::tag_of(module) != Some(tag),
         })
     };

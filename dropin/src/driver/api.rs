@@ -132,13 +132,12 @@ pub fn loads_lazily() -> bool {
     unsafe { cu!(cuModuleGetLoadingMode(&mut mode)) }.is_ok() && mode == CU_MODULE_LAZY_LOADING
 }
 
-/// What the driver says of `address` for each of `which`, or zero. It never takes that for an error.
-pub fn pointer_attributes<const N: usize>(which: [u32; N], address: usize) -> [usize; N] {
+/// What the driver says of `address` for each of `which`. Where nothing is, that is zeros.
+pub fn pointer_attributes<const N: usize>(which: [u32; N], address: usize) -> Outcome<[usize; N]> {
     // A narrow value fills the low half of its word.
     let mut values = [0usize; N];
     let places: [Pointer; N] = values.each_mut().map(Argument::pass);
     // SAFETY: each place has room for any of these attributes.
-    let _ =
-        unsafe { cu_on_host!(cuPointerGetAttributes(N as u32, &which[..], &places[..], address)) };
-    values
+    unsafe { cu_on_host!(cuPointerGetAttributes(N as u32, &which[..], &places[..], address)) }?;
+    Ok(values)
 }

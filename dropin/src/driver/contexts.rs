@@ -1,12 +1,14 @@
 //! The contexts that are alive and carried, and working in one of them.
 
+use super::api;
 use super::function::Outcome;
-use super::types::{CUcontext, CUdevice};
+use super::types::*;
 use crate::locks::{Lock, Rank, SharedLock};
 use relight_sys::types::CU_STREAM_CAPTURE_MODE_RELAXED;
 use std::collections::BTreeMap;
 
-static DEVICES: Lock<BTreeMap<CUcontext, CUdevice>> = Lock::new(Rank::Leaf);
+/// Each one's device, and whether that has the host's addresses for registered memory.
+static DEVICES: Lock<BTreeMap<CUcontext, (CUdevice, bool)>> = Lock::new(Rank::Leaf);
 
 /// Read to keep contexts alive, and written to make or destroy one.
 pub static LIVES: SharedLock<()> = SharedLock::new(Rank::Contexts, ());
@@ -16,11 +18,18 @@ pub fn all() -> Vec<CUcontext> {
 }
 
 pub fn device_of(context: CUcontext) -> Option<CUdevice> {
-    DEVICES.lock().get(&context).copied()
+    DEVICES.lock().get(&context).map(|known| known.0)
+}
+
+/// Whether registered memory has the same address on the context's device, and so keeps it.
+pub fn shares_addresses(context: CUcontext) -> bool {
+    DEVICES.lock().get(&context).is_some_and(|known| known.1)
 }
 
 pub fn add(context: CUcontext, device: CUdevice) {
-    DEVICES.lock().insert(context, device);
+    let which = CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+    let shares_addresses = api::attribute(which, device) != 0;
+    DEVICES.lock().insert(context, (device, shares_addresses));
 }
 
 pub fn remove(context: CUcontext) {

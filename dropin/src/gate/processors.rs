@@ -29,8 +29,8 @@ fn time_used(thread: i32) -> Option<Duration> {
 }
 
 /// Returns once each other thread has been seen asleep, or has run for a turn. Returns false if
-/// that is not so by `deadline`.
-pub fn await_turns(deadline: Instant) -> bool {
+/// that is not so by `deadline`, or once the wait `is_pointless`.
+pub fn await_turns(deadline: Instant, is_pointless: impl Fn() -> bool) -> bool {
     // SAFETY: `gettid` has no preconditions.
     let own = unsafe { libc::syscall(libc::SYS_gettid) } as i32;
     // One that ran may have woken one that had been seen asleep, so then there is a second round.
@@ -47,7 +47,7 @@ pub fn await_turns(deadline: Instant) -> bool {
         }
         let start = Instant::now();
         while !running.is_empty() {
-            if Instant::now() > deadline {
+            if Instant::now() > deadline || is_pointless() {
                 return false;
             }
             std::thread::sleep(TURN / 2);

@@ -25,6 +25,9 @@ use std::time::{Duration, Instant};
 
 const PKEY_DISABLE_ACCESS: u32 = 1;
 
+/// How long a thread that was stopped within the driver gets to go on, before it is stopped again.
+const MOMENT: Duration = Duration::from_micros(50);
+
 unsafe extern "C" {
     fn pkey_alloc(flags: u32, rights: u32) -> c_int;
     fn pkey_mprotect(start: *mut c_void, bytes: usize, protection: c_int, key: c_int) -> c_int;
@@ -85,19 +88,20 @@ impl Barred {
     /// would not leave the driver within `patience`.
     pub fn close(&self, patience: Duration) -> bool {
         let deadline = Instant::now() + patience;
-        loop {
-            let is_closed = self.0.protect(true) && processors::await_turns(deadline);
-            let is_empty = is_closed && STOPPED_WITHIN.load(SeqCst) == 0;
-            if !is_empty || KEY.is_none() {
-                open();
+        let is_anyone_within = || STOPPED_WITHIN.load(SeqCst) > 0;
+        while Instant::now() < deadline && self.0.protect(true) {
+            if processors::await_turns(deadline, is_anyone_within) && !is_anyone_within() {
+                KEY.is_none().then(open);
+                return true;
             }
-            if is_empty || !is_closed || !processors::await_turns(deadline) {
-                return is_empty;
+            open();
+            while is_anyone_within() && Instant::now() < deadline {
+                std::thread::sleep(MOMENT);
             }
-            if Instant::now() > deadline {
-                return false;
-            }
+            std::thread::sleep(MOMENT);
         }
+        open();
+        false
     }
 }
 
@@ -105,7 +109,8 @@ impl Drop for Barred {
     fn drop(&mut self) {
         open();
         // The signal of a thread that has just touched the data must still find the handler.
-        let has_arrived = processors::await_turns(Instant::now() + Duration::from_secs(1));
+        let has_arrived =
+            processors::await_turns(Instant::now() + Duration::from_secs(1), || false);
         // SAFETY: the key is ours, and the action is the one that was there before.
         unsafe {
             KEY.map(|key| pkey_set(key, PKEY_DISABLE_ACCESS));

@@ -45,7 +45,6 @@ pub struct Attempt<'a> {
     local: &'a Local,
     /// Whether what is not carried may be lost.
     may_lose: bool,
-    barred: Option<Barred>,
     control: Control<'a>,
     started: Instant,
     journal: Journal,
@@ -140,19 +139,8 @@ impl<'a> Attempt<'a> {
     /// Waits for any other kill or recovery to end. The thread must not be inside the gate.
     pub fn new(copy: &'static Restartable, local: &'a Local, may_lose: bool) -> Attempt<'a> {
         let (control, report) = (Control::take(local), internal::report(Outcome::Failed));
-        let (started, (journal, barred, limit, promised)) = (Instant::now(), Default::default());
-        Attempt {
-            copy,
-            local,
-            may_lose,
-            barred,
-            control,
-            started,
-            journal,
-            report,
-            limit,
-            promised,
-        }
+        let (started, (journal, limit, promised)) = (Instant::now(), Default::default());
+        Attempt { copy, local, may_lose, control, started, journal, report, limit, promised }
     }
 
     /// Refuses if something would be lost that may not be. `found` are a replay's losses.
@@ -279,12 +267,10 @@ impl<'a> Attempt<'a> {
     }
 
     fn replay_until_right(&mut self) -> Result<Findings, Halt> {
-        let mut findings = Findings::default();
+        let (barred, mut findings) = (Barred::new(self.copy), Findings::default());
         for replays in 0..MOST_REPLAYS {
-            let barred = self.barred.take().unwrap_or_else(|| Barred::new(self.copy));
-            let retirement = self.step("restart", || self.restart(&barred));
-            self.barred = Some(barred);
-            self.report.leaked.extend(retirement?.leaked);
+            let retirement = self.step("restart", || self.restart(&barred))?;
+            self.report.leaked.extend(retirement.leaked);
             findings = self.replay(replays == 0)?;
             if findings.moved.is_empty() {
                 return Ok(findings);
@@ -349,8 +335,7 @@ impl<'a> Attempt<'a> {
         outcome: Result<Outcome, Halt>,
     ) -> (Report, impl FnOnce() + use<>) {
         let outcome = self.end_limit().and(outcome);
-        let Attempt { barred, control, mut report, journal, promised, .. } = self;
-        drop(barred);
+        let Attempt { control, mut report, journal, promised, .. } = self;
         if outcome.is_err() {
             report.fault = state::any_fault().filter(|it| !it.is_forced).map(describe);
         }

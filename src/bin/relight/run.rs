@@ -102,7 +102,12 @@ fn find_library() -> Fallible<PathBuf> {
          target/release/{LIBRARY} beside this program or name it in {LIBRARY_VARIABLE}",
         tried.join(", ")
     );
-    Ok(places.iter().find(|path| path.is_file()).ok_or(missing)?.clone())
+    let library = places.iter().find(|path| path.is_file()).ok_or(missing)?;
+    // The loader would only warn of a file that it cannot preload, and run the program unprotected.
+    relight_sys::Library::check_drop_in(library).map_err(|problem| {
+        format!("{} {problem}; name relight's {LIBRARY} in {LIBRARY_VARIABLE}", library.display())
+    })?;
+    Ok(library.clone())
 }
 
 /// A folder in which the driver's names lead to `library`. It stays, for the program's children.

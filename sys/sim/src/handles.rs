@@ -12,8 +12,8 @@ type Block = Box<[u8; 1001]>;
 
 const BATCH: usize = 4;
 
-/// Each of these words is a pooled handle.
-type Slab = Box<[u64; 131]>;
+/// Each of its parts is a pooled handle. Nothing else asks for this size either.
+type Slab = Box<[[u8; 7]; 131]>;
 
 #[derive(Default)]
 pub(crate) struct Handles {
@@ -45,8 +45,8 @@ impl Handles {
     /// An address within a larger block, as the real driver's graph nodes have.
     pub fn next_of_pool(&mut self) -> Id {
         if self.free_in_slabs.is_empty() {
-            let slab: Slab = Box::new([0; _]);
-            self.free_in_slabs.extend(slab.iter().rev().map(|word| &raw const *word as Id));
+            let slab: Slab = Box::new([[0; _]; _]);
+            self.free_in_slabs.extend(slab.iter().rev().map(|part| &raw const *part as Id));
             self.slabs.push(slab);
         }
         self.free_in_slabs.pop().unwrap_or_default()
@@ -60,7 +60,7 @@ impl Handles {
 
     pub fn free(&mut self, id: Id) {
         self.blocks.remove(&id);
-        if self.slabs.iter().any(|slab| slab.as_ptr_range().contains(&(id as *const u64))) {
+        if self.slabs.iter().any(|slab| slab.as_ptr_range().contains(&(id as *const _))) {
             self.free_in_slabs.push(id);
         }
     }

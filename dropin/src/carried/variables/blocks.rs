@@ -19,7 +19,7 @@ enum Taken {
     Allocated(usize),
 }
 
-/// The addresses that are being kept from the driver. They are given back when this is dropped.
+/// The addresses that are being kept from the driver.
 #[derive(Default)]
 pub struct Hoard(BTreeMap<usize, Taken>);
 
@@ -30,8 +30,7 @@ impl Hoard {
             // SAFETY: the block's context has been made again.
             unsafe { contexts::within(block.context, || self.take(block)) }?;
         }
-        blocks.iter().for_each(|block| self.give_back(block.range.clone()));
-        Ok(())
+        blocks.iter().try_for_each(|block| self.give_back(block.range.clone()))
     }
 
     fn take(&mut self, block: &Block) -> Outcome {
@@ -44,7 +43,7 @@ impl Hoard {
             self.reserve_what_is_free()?;
         }
         let is_held = self.0.contains_key(&range.start);
-        self.give_back(range.clone());
+        self.give_back(range.clone())?;
         if is_held {
             self.allocate_until(*context, range.len(), |at| at == range.start)
         } else {
@@ -85,23 +84,18 @@ impl Hoard {
         Ok(())
     }
 
-    fn give_back(&mut self, range: Range<usize>) {
+    pub fn give_back(&mut self, range: Range<usize>) -> Outcome {
         while let Some((&start, _)) = self.0.range(range.clone()).next() {
             // SAFETY: it was taken above, in a context that is alive.
-            let _ = unsafe {
+            unsafe {
                 match self.0.remove(&start) {
                     Some(Taken::Allocated(context)) => {
                         contexts::within(context, || cu!(cuMemFree_v2(start)))
                     }
                     _ => cu!(cuMemAddressFree(start, PAGE)),
                 }
-            };
+            }?;
         }
-    }
-}
-
-impl Drop for Hoard {
-    fn drop(&mut self) {
-        self.give_back(0..usize::MAX);
+        Ok(())
     }
 }

@@ -38,6 +38,8 @@ pub struct Group {
 #[derive(Default)]
 pub struct Load {
     pub makers: Vec<Id>,
+    /// The one of them that it has added to the record.
+    pub made: Option<Id>,
     /// Whether the driver may have done it earlier, unasked.
     pub may_be_repeat: bool,
 }
@@ -48,6 +50,8 @@ pub struct Variables {
     /// In the order of their loads.
     pub(super) groups: Vec<Group>,
     pub(super) copies: Vec<Copy>,
+    /// Whether the driver has refused a search, so that there may be variables of which nothing is known.
+    pub(super) is_blind: bool,
 }
 
 /// It is held across each load and unload, so that a search finds the work of only one.
@@ -64,9 +68,17 @@ impl Group {
 }
 
 impl Variables {
+    /// Fails only if the driver is down.
+    fn find_new(&mut self) -> Outcome<Found> {
+        self.layout.search().or_else(|failure| {
+            self.is_blind |= !state::is_down();
+            if state::is_down() { Err(failure) } else { Ok(Found::default()) }
+        })
+    }
+
     /// Finds the variables of modules that the driver has loaded unasked.
     pub fn search(&mut self) {
-        let found = self.layout.search();
+        let found = self.find_new().unwrap_or_default();
         if !found.places.is_empty() {
             self.groups.push(Group { found, ..Group::default() });
             self.begin_copies();
@@ -76,14 +88,11 @@ impl Variables {
     /// Runs `load`, and gives its makers the variables that it has made.
     pub fn load(&mut self, load: impl FnOnce() -> Outcome<Load>) -> Outcome {
         self.search();
-        let Load { makers, may_be_repeat } = load()?;
-        let found = self.layout.search();
+        let Load { makers, made, may_be_repeat } = load()?;
+        // Without its variables the load must count as failed.
+        let found =
+            self.find_new().inspect_err(|_| _ = made.map(|id| record::lock().strike(id)))?;
         let unclaimed = self.groups.iter_mut().rfind(|group| group.makers.is_empty());
-        // A search that was cut off has missed some, so the load must count as failed.
-        if state::has(state::CUT) {
-            makers.into_iter().for_each(|id| record::lock().strike(id));
-            return Err(state::failing_code().into());
-        }
         match unclaimed {
             _ if !found.places.is_empty() => {
                 let (makers, is_exact) = (makers.clone(), !may_be_repeat);

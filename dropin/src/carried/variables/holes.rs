@@ -86,12 +86,18 @@ impl<'a> Arranger<'a> {
         unsafe {
             contexts::within(context, || cu!(cuModuleLoadData(&mut module, ptx.as_c_str())))
         }?;
-        self.fillers.push(Filler { module, context, places: self.layout.search().places });
+        self.fillers.push(Filler { module, context, places: self.layout.search()?.places });
         Ok(())
     }
 
+    /// Gives back all that was taken. After a failure, the next restart does.
+    pub fn finish(mut self) -> Outcome {
+        self.unload(|_| true)?;
+        self.hoard.give_back(0..usize::MAX)
+    }
+
     /// Unloads the fillers whose places are among `which`.
-    pub fn unload(&mut self, which: impl Fn(&Range<usize>) -> bool) -> Outcome {
+    fn unload(&mut self, which: impl Fn(&Range<usize>) -> bool) -> Outcome {
         for filler in self.fillers.extract_if(.., |filler| filler.places.iter().any(&which)) {
             // SAFETY: the module is ours, and its context is alive.
             unsafe { contexts::within(filler.context, || cu!(cuModuleUnload(filler.module))) }?;

@@ -4,8 +4,8 @@
 use crate::carried::memory::store::ADDRESSES;
 use crate::carried::record::{self, Key};
 use crate::driver::api::pointer_attributes;
-use crate::driver::library;
 use crate::driver::types::*;
+use crate::driver::{Outcome, library};
 use relight_sys::types::CU_MEMORYTYPE_DEVICE;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -43,16 +43,18 @@ pub struct Found {
 }
 
 /// The place of the allocation that begins at `address`, if one does.
-fn place_at(address: usize) -> Option<Range<usize>> {
+fn place_at(address: usize) -> Outcome<Option<Range<usize>>> {
     let which = [CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE];
-    let [start, bytes] = pointer_attributes(which, address);
-    (start == address && bytes > 0).then(|| span(start, bytes.next_multiple_of(UNIT)))
+    let [start, bytes] = pointer_attributes(which, address)?;
+    Ok((start == address && bytes > 0).then(|| span(start, bytes.next_multiple_of(UNIT))))
 }
 
 /// The block of variables that begins at `address`, if one does. Other allocations belong to no
 /// context, are managed or the host's, or can be shared with other processes.
-fn block_at(address: usize) -> Option<Block> {
-    place_at(address)?;
+fn block_at(address: usize) -> Outcome<Option<Block>> {
+    if place_at(address)?.is_none() {
+        return Ok(None);
+    }
     let [context, kind, is_managed, can_be_shared, start, bytes] = pointer_attributes(
         [
             CU_POINTER_ATTRIBUTE_CONTEXT,
@@ -63,12 +65,12 @@ fn block_at(address: usize) -> Option<Block> {
             CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
         ],
         address,
-    );
+    )?;
     let is_block = context != 0
         && kind == CU_MEMORYTYPE_DEVICE as usize
         && [is_managed, can_be_shared, start] == [0, 0, address]
         && record::lock().find(Key::Allocation(address)).is_none();
-    is_block.then(|| Block { range: span(start, bytes), context })
+    Ok(is_block.then(|| Block { range: span(start, bytes), context }))
 }
 
 /// Joins the ranges that touch. They must be in order.
@@ -97,7 +99,7 @@ impl Layout {
         holes
     }
 
-    fn new_blocks(&self) -> Vec<Block> {
+    fn new_blocks(&self) -> Outcome<Vec<Block>> {
         let reservations = library::copy().map(|copy| copy.reservations()).unwrap_or_default();
         let searched = |reserved: Range<usize>| {
             let may_have_blocks =
@@ -108,24 +110,29 @@ impl Layout {
         };
         let pages = reservations.into_iter().filter(|it| !ADDRESSES.contains(&it.start));
         let unknown = pages.flat_map(searched).filter(|&page| self.block_of(page).is_none());
-        unknown.filter_map(block_at).collect()
+        unknown.filter_map(|page| block_at(page).transpose()).collect()
     }
 
     /// Adds the variables that are new since the last search.
-    pub fn search(&mut self) -> Found {
+    pub fn search(&mut self) -> Outcome<Found> {
         let mut found = Found { holes: self.holes(), ..Found::default() };
-        let blocks = self.new_blocks();
+        let blocks = self.new_blocks()?;
         found.new_blocks = blocks.iter().map(|block| block.range.start).collect();
         for hole in found.holes.iter().chain(blocks.iter().map(|block| &block.range)) {
             // A variable may ask for more than the usual alignment.
             let first_from = |at: usize| {
                 let alignments = (UNIT.ilog2()..PAGE.ilog2()).map(|power| 1 << power);
                 let starts = alignments.map(|alignment| at.next_multiple_of(alignment));
-                starts.take_while(|&start| start < hole.end).find_map(place_at)
+                starts
+                    .take_while(|&start| start < hole.end)
+                    .find_map(|start| place_at(start).transpose())
+                    .transpose()
             };
-            found
-                .places
-                .extend(std::iter::successors(first_from(hole.start), |it| first_from(it.end)));
+            let mut at = hole.start;
+            while let Some(place) = first_from(at)? {
+                at = place.end;
+                found.places.push(place);
+            }
         }
         found.places.sort_by_key(|place| place.start);
         self.blocks.extend(blocks.into_iter().map(|block| (block.range.start, block)));
@@ -133,7 +140,7 @@ impl Layout {
         found.blocks =
             found.places.iter().filter_map(|it| self.block_of(it.start)).cloned().collect();
         found.blocks.dedup();
-        found
+        Ok(found)
     }
 
     /// Takes out these places, and each block that is left empty, as the driver does.
@@ -144,6 +151,10 @@ impl Layout {
 
     /// Those of `places` at which the driver no longer has a variable.
     pub fn vanished(places: &[Range<usize>]) -> Vec<Range<usize>> {
-        places.iter().filter(|&it| place_at(it.start).as_ref() != Some(it)).cloned().collect()
+        places
+            .iter()
+            .filter(|&it| place_at(it.start).is_ok_and(|now| now.as_ref() != Some(it)))
+            .cloned()
+            .collect()
     }
 }

@@ -32,10 +32,13 @@ impl Carried for ModuleVariables {
     }
 
     fn not_carried(&self) -> Vec<Loss> {
-        let what = "a module's variables, for whose copy there was no kept memory";
         let variables = groups::lock();
         let uncopied = variables.groups.iter().filter(|group| group.copied == Copied::Failed);
-        uncopied.map(|_| Loss { what, call: groups::LOADER }).collect()
+        let uncopied =
+            uncopied.map(|_| "a module's variables, for whose copy there was no kept memory");
+        let unseen =
+            variables.is_blind.then_some("variables, which this driver does not let anybody find");
+        uncopied.chain(unseen).map(|what| Loss { what, call: groups::LOADER }).collect()
     }
 
     fn keep(&self, keep: &mut Keep) {
@@ -54,7 +57,9 @@ impl Carried for ModuleVariables {
         restore::all(&mut groups::lock(), replay)
     }
 
-    fn accept_losses(&self) {}
+    fn accept_losses(&self) {
+        groups::lock().is_blind = false;
+    }
 
     fn forget_context(&self, context: CUcontext) {
         groups::lock().forget_context(context);

@@ -26,10 +26,9 @@ pub fn all(variables: &mut Variables, replay: &Replay) -> Outcome {
             arranger.arrange(&group.found)?;
         }
         group.makers.iter().try_for_each(|&id| replay.entry(id))?;
-        loaded.push(arranger.layout.search());
+        loaded.push(arranger.layout.search()?);
     }
-    arranger.unload(|_| true)?;
-    drop(arranger);
+    arranger.finish()?;
     replay.stage(Stage::Variables)?;
     if !replay.is_right() {
         return Ok(());

@@ -13,6 +13,7 @@ use relight_sys::types::*;
 use relight_sys::{Code, Source};
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 static DRIVER: LazyLock<Option<Box<dyn Source>>> = LazyLock::new(|| {
     let sim = Sim::from_env().inspect_err(|error| eprintln!("simulated driver: {error}")).ok()?;
@@ -21,10 +22,17 @@ static DRIVER: LazyLock<Option<Box<dyn Source>>> = LazyLock::new(|| {
     Some(sim.source())
 });
 
+/// A number that differs from one start of the driver to the next.
+static STARTED_BY: AtomicU64 = AtomicU64::new(0);
+
 fn forward(name: &CStr, call: impl FnOnce(*mut c_void) -> Code) -> Code {
     let Some(driver) = DRIVER.as_deref() else { return Code::INVALID_VALUE };
     if name == c"cuInit" && !footprint::take() {
         return Code::OPERATING_SYSTEM;
+    }
+    if name == c"cuInit" {
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let _ = STARTED_BY.compare_exchange(0, now, SeqCst, SeqCst);
     }
     if name == c"cuStreamCreateWithPriority" && footprint::is_cut_off() {
         footprint::fail_untidily();
@@ -99,6 +107,25 @@ unsafe extern "C" fn cuGetProcAddress_v2(
     // SAFETY: passed on to the caller.
     let is_missing = unsafe { cuGetProcAddress(name, found, version, flags) } != Code::SUCCESS;
     status.into_iter().for_each(|status| *status = is_missing.into());
+    Code::SUCCESS
+}
+
+/// Gives a table of one function, as the runtime gets from the real driver. That function says
+/// whether the driver had been started, and stayed the same while it did some work.
+#[unsafe(no_mangle)]
+extern "C" fn cuGetExportTable(table: &mut *const extern "C" fn() -> bool, _: usize) -> Code {
+    extern "C" fn is_whole() -> bool {
+        let before = STARTED_BY.load(SeqCst);
+        (0..2000).for_each(|turn| _ = std::hint::black_box(turn));
+        before != 0 && STARTED_BY.load(SeqCst) == before
+    }
+    /// Its padding keeps the function off the page that the loader reads, as most of the real
+    /// driver's tables are.
+    #[repr(C)]
+    struct Table([u8; 4096], extern "C" fn() -> bool);
+    static mut TABLE: Table = Table([0; _], is_whole);
+    // SAFETY: only the address is taken.
+    *table = unsafe { &raw const TABLE.1 };
     Code::SUCCESS
 }
 
