@@ -38,11 +38,12 @@ fn furnish() -> (Kit, impl Fn()) {
 }
 
 pub fn a_failure_at_any_call_of_a_recovery_loses_nothing() {
-    const SWEEP: usize = 160;
+    const SWEEP: usize = 700;
     let (kit, assert_whole) = furnish();
-    for code in [999, 2, 1] {
+    // Each call fails once, with one of the codes.
+    for (first, code) in [999, 2, 1].into_iter().enumerate() {
         let mut failures = 0;
-        for skipped in 0..SWEEP {
+        for skipped in (first..SWEEP).step_by(3) {
             kit.fault();
             set_env(FAIL, &format!("{skipped}={code}"));
             let attempt = try_recover(Options::default());

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 const BUILD: &str = "nvcc -arch=native -std=c++17 -o runtime runtime.cu -lcublas";
+const BUILD_STATE: &str = "nvcc -arch=native -std=c++17 -o state state.cu";
 
 /// Each test's name, what must be installed, and its commands. `run` stands for `relight run`.
 const TESTS: &[(&str, &str, &str)] = &[
@@ -21,6 +22,23 @@ const TESTS: &[(&str, &str, &str)] = &[
     ),
     ("losses", "nvcc", "$BUILD; run ./runtime losses"),
     ("threads_that_keep_calling", "nvcc", "$BUILD; run ./runtime busy"),
+    ("variables", "nvcc", "$BUILD_STATE; run ./state variables"),
+    (
+        "variables_loaded_eagerly",
+        "nvcc",
+        "$BUILD_STATE; CUDA_MODULE_LOADING=EAGER run ./state variables",
+    ),
+    ("captures_and_graph_memory", "nvcc", "$BUILD_STATE; run ./state graphs"),
+    (
+        "core_dumps",
+        "nvcc",
+        "$BUILD_STATE; CUDA_ENABLE_COREDUMP_ON_EXCEPTION=1 CUDA_COREDUMP_FILE=dump \
+         CUDA_COREDUMP_GENERATION_FLAGS=skip_global_memory,skip_abort run ./state dumps",
+    ),
+    ("allocators", "torch", "run python3 background.py allocators"),
+    ("training_beside_nccl", "torch", "run python3 background.py nccl"),
+    ("training_beside_gloo", "torch", "run python3 background.py gloo"),
+    ("sixteen_threads_and_five_hundred_recoveries", "torch", "run python3 background.py threads"),
     ("notebook", "triton", "run python3 pytorch.py notebook"),
     (
         "notebook_with_expandable_segments",
@@ -47,6 +65,9 @@ const TESTS: &[(&str, &str, &str)] = &[
 pub fn write_sources() -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     for (name, text) in [
+        ("background.py", include_str!("hosts/background.py")),
+        ("expect.h", include_str!("hosts/expect.h")),
+        ("state.cu", include_str!("hosts/state.cu")),
         ("common.py", include_str!("hosts/common.py")),
         ("others.py", include_str!("hosts/others.py")),
         ("pytorch.py", include_str!("hosts/pytorch.py")),
@@ -73,7 +94,10 @@ pub fn trials(sources: &Path, has_gpu: bool) -> impl Iterator<Item = Trial> {
         let script = format!(r#"run() {{ "$RELIGHT" run "$@"; }}; {script}"#);
         let mut command = Command::new("bash");
         command.args(["-ec", &script]).current_dir(sources).env("RELIGHT_QUIET", "1");
-        command.env("BUILD", BUILD).env("RELIGHT", relight_program());
+        command
+            .env("BUILD", BUILD)
+            .env("BUILD_STATE", BUILD_STATE)
+            .env("RELIGHT", relight_program());
         command.env("LIBRARY", drop_in_library());
         harness::trial(format!("hosts::{name}"), command)
             .with_ignored_flag(!has_gpu || !is_installed(needed))

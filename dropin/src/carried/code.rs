@@ -44,34 +44,33 @@ fn library_to_load(handle: usize, context: CUcontext) -> Option<CUlibrary> {
 /// Loads the library of `handle` into `context`, if that is still to be done. If it fails, so will
 /// the program's own call, which says why.
 pub fn load_into(context: CUcontext, handle: usize) {
-    if library_to_load(handle, context).is_none() {
+    // Unless loading is lazy, the library's own load has done it.
+    if library_to_load(handle, context).is_none() || !api::loads_lazily() {
         return;
     }
     let mut variables = groups::lock();
     let Some(library) = library_to_load(handle, context) else { return };
-    let load = || {
-        // SAFETY: the pointer is to room for a handle, and the library is alive.
-        let get = |made, library| unsafe { cu!(cuLibraryGetModule(made, library)) };
-        let (tag, mut module) = (record::new_tag(), 0usize);
+    let _ = variables.load(|| {
+        // SAFETY: the pointer is to a live word, and the library is alive.
+        let get = |library| unsafe {
+            let mut module = 0usize;
+            cu!(cuLibraryGetModule(&mut module, library)).map(|()| module)
+        };
+        let tag = record::new_tag();
         // SAFETY: the context is the caller's.
-        unsafe {
-            contexts::within(context, || {
-                tagged(tag, || cu!(cuLibraryGetModule(&mut module, library)))
-            })
-        }?;
+        let module = unsafe { contexts::within(context, || tagged(tag, || get(library))) }?;
+        let recipe =
+            Recipe::new(Function::cuLibraryGetModule, library, move |_, it| get(it).map(drop));
         let mut record = record::lock();
-        let recipe = Recipe::new(Function::cuLibraryGetModule, library, get);
-        let mut entry = record.entry(recipe, Kind::Detail, tag, context);
-        (entry.handles, entry.keys) = (vec![module], vec![Key::Module(library, context)]);
+        let mut entry = record.entry(recipe, Kind::Load, record.tag_for(module, tag), context);
+        entry.keys.push(Key::Module(library, context));
         let id = record.add(entry);
         Ok(Load {
             makers: vec![id],
             made: Some(id),
             may_be_repeat: heap::tag_of(module) != Some(tag),
         })
-    };
-    // Otherwise the variables are those of the library's own load.
-    let _ = if api::loads_lazily() { variables.load(load) } else { load().map(drop) };
+    });
 }
 
 /// Makes sure that the variables of `kernels` are known before `launched`, which is the one of them
@@ -112,7 +111,18 @@ impl Carried for LoadedCode {
 
     fn count(&self, _: &mut Inventory) {}
 
+    /// A library's load into a context is left for its next use, unless something depends on it.
     fn note_restart(&self) {
+        let mut record = record::lock();
+        let (loads, others): (Vec<_>, Vec<_>) =
+            record.entries.iter().partition(|it| it.1.kind == Kind::Load);
+        let needed: WordSet<_> =
+            others.iter().map(|(_, entry)| (entry.code, entry.context)).collect();
+        let is_needed =
+            |it: &record::Entry| it.places_variables || needed.contains(&(it.code, it.context));
+        let needless: Vec<_> = loads.iter().filter(|it| !is_needed(it.1)).map(|it| *it.0).collect();
+        needless.into_iter().for_each(|id| record.strike(id));
+        drop(record);
         outdate_kernels();
     }
 

@@ -50,6 +50,8 @@ pub enum Kind {
     Pool,
     Notification,
     Registration,
+    /// The drop-in's own load of a library into a context.
+    Load,
     /// The flags of a device's primary context.
     Flags(u32),
     /// A setting, or anything else that reports do not count.
@@ -69,7 +71,7 @@ impl Kind {
             Kind::Pool => "pool",
             Kind::Notification => "notification",
             Kind::Registration => "registration",
-            Kind::Flags(_) | Kind::Detail => return None,
+            Kind::Load | Kind::Flags(_) | Kind::Detail => return None,
         })
     }
 }
@@ -260,17 +262,20 @@ impl Record {
         entry
     }
 
+    /// The tag under which a call that gives `handle` is replayed. The driver may have made the handle
+    /// earlier, in a call that is not recorded. In the replay this call does, so it takes that tag.
+    pub fn tag_for(&self, handle: usize, own: Tag) -> Tag {
+        let is_taken =
+            |tag| tag == NO_TAG || Some(tag) == self.init || self.by_tag.contains_key(&tag);
+        heap::tag_of(handle).filter(|&tag| !is_taken(tag)).unwrap_or(own)
+    }
+
     pub fn add(&mut self, mut entry: Entry) -> Id {
         self.made += 1;
         let id = self.made;
         entry.keys.extend(entry.handles.iter().map(|&handle| Key::Handle(handle)));
         entry.keys.iter().for_each(|&key| _ = self.by_key.insert(key, id));
-        // The driver may have made the handle earlier, in a call that is not recorded. In the replay
-        // this call does that, so it takes those blocks.
-        let earlier = entry.handles.first().and_then(|&handle| heap::tag_of(handle));
-        let is_taken =
-            |tag| tag == NO_TAG || Some(tag) == self.init || self.by_tag.contains_key(&tag);
-        entry.tag = earlier.filter(|&tag| !is_taken(tag)).unwrap_or(entry.tag);
+        entry.tag = entry.handles.first().map_or(entry.tag, |&it| self.tag_for(it, entry.tag));
         self.by_tag.entry(entry.tag).or_insert(id);
         for owner in &entry.owners {
             self.entries.entry(*owner).and_modify(|owner| _ = owner.owned.insert(id));

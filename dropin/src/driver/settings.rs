@@ -17,8 +17,6 @@ pub struct Settings {
     pub kill_under_mps: bool,
     /// Whether the driver has been told to make each launch wait for its kernel.
     pub launches_block: bool,
-    /// Whether it has been told to write a core dump at a fault.
-    pub dumps_core: bool,
     /// A recovery that takes longer is cut off. It may have to compile PTX again.
     pub recovery_limit: Duration,
 }
@@ -29,7 +27,6 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     quiet: value(QUIET_VARIABLE).is_some(),
     kill_under_mps: value(KILL_UNDER_MPS_VARIABLE).is_some(),
     launches_block: value("CUDA_LAUNCH_BLOCKING").is_some(),
-    dumps_core: value("CUDA_ENABLE_COREDUMP_ON_EXCEPTION").is_some(),
     recovery_limit: milliseconds(RECOVERY_LIMIT_VARIABLE).unwrap_or(Duration::from_secs(300)),
 });
 

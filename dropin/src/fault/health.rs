@@ -1,10 +1,14 @@
 //! Finding out whether the driver has a fault. Only a second query decides, whatever the code.
 
-use crate::driver::settings::SETTINGS;
 use crate::driver::state::{self, Fault};
 use crate::driver::{Failure, Outcome, contexts};
 use crate::work::captures;
 use relight::{Cause, Class, Code};
+use relight_sys::restart::debugger;
+use std::time::{Duration, Instant};
+
+/// Longer than the driver has been seen to take to report any fault.
+const DUMP_PATIENCE: Duration = Duration::from_secs(2);
 
 fn may_be_sticky(code: Code) -> bool {
     let is_about_handles = [Code::CONTEXT_IS_DESTROYED, Code::DEINITIALIZED, Code::NOT_SUPPORTED];
@@ -31,11 +35,23 @@ pub fn probe(noticed_by: &str) -> Outcome {
     }
 }
 
-/// Makes sure of a wait that has succeeded. A driver that writes core dumps ends a wait on the
-/// faulted kernel with success, and reports the fault only to the next call.
+/// Makes sure of a wait that has succeeded. Once the driver has written a core dump it calls all
+/// work complete, and reports the fault only some milliseconds later.
 #[inline]
 pub fn confirm(wait: &str) -> Outcome {
-    if SETTINGS.dumps_core { probe(wait) } else { Ok(()) }
+    if debugger::has_dumped() { await_dumped_fault(wait) } else { Ok(()) }
+}
+
+#[cold]
+fn await_dumped_fault(wait: &str) -> Outcome {
+    let start = Instant::now();
+    while debugger::has_dumped() && start.elapsed() < DUMP_PATIENCE {
+        probe(wait)?;
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    // Somebody asked for this dump.
+    debugger::forget_dump();
+    Ok(())
 }
 
 /// Probes every context.

@@ -87,11 +87,11 @@ impl Libraries {
         handle.unwrap_or(std::ptr::null_mut())
     }
 
-    /// Forgets one reference, and returns whether there was any.
-    pub fn forget(&self, handle: *mut c_void) -> bool {
+    pub fn forget(&self, handle: *mut c_void) {
         let mut handles = lock(&self.handles);
-        let index = handles.iter().position(|&known| known == handle as usize);
-        index.map(|index| handles.swap_remove(index)).is_some()
+        if let Some(index) = handles.iter().position(|&known| known == handle as usize) {
+            handles.swap_remove(index);
+        }
     }
 
     pub fn release(&self) {

@@ -175,6 +175,7 @@ impl Variables {
         let starts: BTreeSet<_> = places.iter().map(|place| place.start).collect();
         for Group { found, .. } in &mut self.groups {
             found.places.retain(|place| !starts.contains(&place.start));
+            found.order.retain(|start| !starts.contains(start));
             found
                 .blocks
                 .retain(|block| found.places.iter().any(|it| block.range.contains(&it.start)));

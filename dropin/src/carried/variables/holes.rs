@@ -5,11 +5,15 @@
 //! one variable each, then stand in for it.
 
 use super::blocks::Hoard;
-use super::layout::{Block, Found, Layout};
+use super::layout::{Block, Found, Layout, PAGE};
 use crate::driver::{Outcome, contexts};
 use crate::work::effect::overlap;
+use std::collections::BTreeSet;
 use std::ffi::CString;
 use std::ops::Range;
+
+/// A larger variable may get a block of its own, whatever holes there are.
+const LARGEST_FILLER: usize = PAGE / 2;
 
 struct Filler {
     module: usize,
@@ -31,15 +35,23 @@ impl<'a> Arranger<'a> {
 
     /// Gives the driver the choice that it had when it made the variables in `wanted`.
     pub fn arrange(&mut self, wanted: &Found) -> Outcome {
-        let is_used = |hole: &&Range<usize>| wanted.places.iter().any(|place| overlap(place, hole));
-        let used: Vec<_> = wanted.holes.iter().filter(is_used).cloned().collect();
-        let (new, old): (Vec<_>, Vec<_>) =
+        // Of equal holes the driver takes the oldest, so each list is in the order of first use.
+        let first_use =
+            |range: &Range<usize>| wanted.order.iter().position(|it| range.contains(it));
+        let mut used: Vec<_> =
+            wanted.holes.iter().filter(|it| first_use(it).is_some()).cloned().collect();
+        used.sort_by_cached_key(first_use);
+        let (mut new, old): (Vec<_>, Vec<_>) =
             wanted.blocks.iter().partition(|block| wanted.new_blocks.contains(&block.range.start));
+        new.sort_by_cached_key(|block| first_use(&block.range));
+
+        // A hole that it had and did not use makes no difference, unless it is as good as another.
         let present = self.layout.holes();
-        // A hole that it had and did not use makes no difference.
-        if !(used.iter().all(|it| present.contains(it))
-            && present.iter().all(|it| wanted.holes.contains(it)))
-        {
+        let sizes: BTreeSet<_> = present.iter().map(Range::len).collect();
+        let is_as_it_was = used.iter().all(|hole| present.contains(hole))
+            && present.iter().all(|hole| wanted.holes.contains(hole))
+            && sizes.len() == present.len();
+        if !is_as_it_was {
             self.leave_only(&used, &old)?;
         }
         self.hoard.leave_only(&new)
@@ -47,12 +59,7 @@ impl<'a> Arranger<'a> {
 
     /// Leaves no holes but `wanted`, which lie in `blocks`.
     fn leave_only(&mut self, wanted: &[Range<usize>], blocks: &[&Block]) -> Outcome {
-        self.unload(|place| wanted.iter().any(|hole| overlap(hole, place)))?;
-        // Each filler takes a hole of just its size, since the driver picks the smallest that fits.
-        for hole in self.layout.holes() {
-            let context = self.layout.block_of(hole.start).map_or(0, |block| block.context);
-            self.fill(context, hole.len())?;
-        }
+        self.fill_all()?;
         for &block in blocks {
             let mut rooms: Vec<_> = self.fillers.iter().flat_map(|it| it.places.clone()).collect();
             rooms.retain(|room| overlap(room, &block.range));
@@ -62,23 +69,48 @@ impl<'a> Arranger<'a> {
             }
             rooms.into_iter().try_for_each(|room| self.split(block.context, room, wanted))?;
         }
-        self.unload(|place| wanted.contains(place))
+        wanted.iter().try_for_each(|hole| self.unload(|place| overlap(hole, place)))
     }
 
-    /// Fills `room` in pieces, so that each of the `wanted` holes within it has a filler of its own.
+    /// Fills each hole, the smallest first, since that is the one that the driver picks.
+    fn fill_all(&mut self) -> Outcome {
+        let mut unusable = Vec::new();
+        let usable = |layout: &Layout, unusable: &[_]| {
+            layout
+                .holes()
+                .into_iter()
+                .filter(|hole| !unusable.contains(hole))
+                .min_by_key(Range::len)
+        };
+        while let Some(hole) = usable(self.layout, &unusable) {
+            let context = self.layout.block_of(hole.start).map_or(0, |block| block.context);
+            let found = self.fill(context, hole.len().min(LARGEST_FILLER))?;
+            // The driver puts nothing beside a variable that is larger than a page.
+            if found.places.is_empty() || !found.new_blocks.is_empty() {
+                self.unload(|place| found.places.contains(place))?;
+                unusable.push(hole);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills `room` in pieces, so that none reaches over the edge of a `wanted` hole.
     fn split(&mut self, context: usize, room: Range<usize>, wanted: &[Range<usize>]) -> Outcome {
-        let within = wanted.iter().filter(|hole| room.start <= hole.start && hole.end <= room.end);
-        let mut edges: Vec<_> = within.chain([&room]).flat_map(|it| [it.start, it.end]).collect();
-        edges.sort_unstable();
-        edges.dedup();
-        if edges.len() == 2 {
+        let edges =
+            wanted.iter().flat_map(|hole| [hole.start, hole.end]).filter(|it| room.contains(it));
+        let edges: BTreeSet<_> = edges.chain(room.clone().step_by(LARGEST_FILLER)).collect();
+        if edges.len() == 1 {
             return Ok(());
         }
         self.unload(|place| *place == room)?;
-        edges.windows(2).try_for_each(|piece| self.fill(context, piece[1] - piece[0]))
+        let ends = edges.iter().skip(1).chain([&room.end]);
+        edges
+            .iter()
+            .zip(ends)
+            .try_for_each(|(start, end)| self.fill(context, end - start).map(drop))
     }
 
-    fn fill(&mut self, context: usize, bytes: usize) -> Outcome {
+    fn fill(&mut self, context: usize, bytes: usize) -> Outcome<Found> {
         let head = ".version 6.0\n.target sm_50\n.address_size 64";
         let ptx = format!("{head}\n.visible .global .align 8 .b8 filler[{bytes}];\n");
         let (ptx, mut module) = (CString::new(ptx).unwrap_or_default(), 0usize);
@@ -86,8 +118,9 @@ impl<'a> Arranger<'a> {
         unsafe {
             contexts::within(context, || cu!(cuModuleLoadData(&mut module, ptx.as_c_str())))
         }?;
-        self.fillers.push(Filler { module, context, places: self.layout.search()?.places });
-        Ok(())
+        let found = self.layout.search()?;
+        self.fillers.push(Filler { module, context, places: found.places.clone() });
+        Ok(found)
     }
 
     /// Gives back all that was taken. After a failure, the next restart does.

@@ -6,8 +6,8 @@ use crate::carried::record::{self, Key};
 use crate::driver::api::pointer_attributes;
 use crate::driver::types::*;
 use crate::driver::{Outcome, library};
-use relight_sys::types::CU_MEMORYTYPE_DEVICE;
-use std::collections::BTreeMap;
+use relight_sys::types::{CU_MEMORYTYPE_DEVICE, CU_POINTER_ATTRIBUTE_BUFFER_ID};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 /// A block begins at a multiple of this, and a variable takes a multiple of that.
@@ -35,6 +35,8 @@ pub struct Layout {
 #[derive(Clone, Default)]
 pub struct Found {
     pub places: Vec<Range<usize>>,
+    /// Their starts, in the order in which the driver made them.
+    pub order: Vec<usize>,
     /// The blocks that they are in, and the starts of those that were made for them.
     pub blocks: Vec<Block>,
     pub new_blocks: Vec<usize>,
@@ -135,6 +137,11 @@ impl Layout {
             }
         }
         found.places.sort_by_key(|place| place.start);
+        let numbered = |it: &Range<usize>| {
+            Ok((pointer_attributes([CU_POINTER_ATTRIBUTE_BUFFER_ID], it.start)?, it.start))
+        };
+        let order = found.places.iter().map(numbered).collect::<Outcome<BTreeSet<_>>>()?;
+        found.order = order.into_iter().map(|(_, start)| start).collect();
         self.blocks.extend(blocks.into_iter().map(|block| (block.range.start, block)));
         self.places.extend(found.places.iter().map(|place| (place.start, place.end)));
         found.blocks =

@@ -36,7 +36,8 @@ pub fn all(variables: &mut Variables, replay: &Replay) -> Outcome {
 
     let (mut groups, mut has_lost) = (Vec::new(), false);
     for (group, found) in variables.groups.iter().zip(loaded) {
-        if found.places == group.found.places && group.copied != Copied::Failed {
+        let is_back = (&found.places, &found.order) == (&group.found.places, &group.found.order);
+        if is_back && group.copied != Copied::Failed {
             groups.push(group.clone());
             continue;
         }

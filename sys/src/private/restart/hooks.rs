@@ -75,6 +75,7 @@ pub(super) fn address(import: &[u8]) -> Option<usize> {
         b"dlopen" => dlopen as _,
         b"dlsym" => dlsym as _,
         b"dlvsym" => dlvsym as _,
+        b"__tls_get_addr" => thread_local_address as _,
         b"mmap" | b"mmap64" => mmap as _,
         b"munmap" => munmap as _,
         _ => return None,
@@ -212,7 +213,9 @@ unsafe extern "C" fn dlopen(name: Text, flags: c_int) -> Pointer {
         let copy = lock(&COPY).clone();
         let own = copy.filter(|_| !name.is_null()).and_then(|copy| match CStr::from_ptr(name) {
             name if name == c"libcuda.so.1" => Some(copy.name.clone()),
-            name if name == debugger::NAME => shielded(|| debugger::copy_for(&copy.path, slot())),
+            name if name == debugger::NAME => {
+                shielded(|| debugger::copy_for(&copy.path, slot(), dlopen as _))
+            }
             _ => None,
         });
         match own {
@@ -240,7 +243,7 @@ unsafe extern "C" fn dlvsym(handle: Pointer, name: Text, version: Text) -> Point
 }
 
 /// `index` is a module's number and an offset in its thread-local block, as the ELF ABI has it.
-pub(super) unsafe extern "C" fn thread_local_address(index: *const [usize; 2]) -> *mut u8 {
+unsafe extern "C" fn thread_local_address(index: *const [usize; 2]) -> *mut u8 {
     unsafe extern "C" {
         fn __tls_get_addr(index: *const [usize; 2]) -> *mut u8;
     }

@@ -27,8 +27,6 @@ pub(super) struct Plan {
     relro: Range<usize>,
     /// Each import's slot, and the hook that replaces it.
     overrides: Vec<(usize, usize)>,
-    /// The slots of `__tls_get_addr`.
-    thread_local_slots: Vec<usize>,
     init: Option<usize>,
     init_array: (usize, usize),
     /// The initial values of the thread-local segment, and its whole size.
@@ -44,10 +42,33 @@ pub(super) struct InitialState {
     pub data: Vec<(Range<usize>, c_int)>,
 }
 
+fn damaged(error: object::Error) -> String {
+    format!("has damaged tables ({error})")
+}
+
+/// The slot and the name of each of a library's imports.
+pub(super) fn imports(data: &[u8]) -> Result<Vec<(usize, &[u8])>, String> {
+    let (file, mut imports) = (ElfFile64::<Le>::parse(data).map_err(damaged)?, Vec::new());
+    let symbols = file.dynamic_symbol_table().ok_or("has no table of symbols")?;
+    for (slot, relocation) in file.dynamic_relocations().into_iter().flatten() {
+        if let RelocationFlags::Elf { r_type } = relocation.flags()
+            && DIRECT_THREAD_LOCALS.contains(&r_type)
+        {
+            return Err("has thread-local data that cannot be set back".into());
+        }
+        if let RelocationTarget::Symbol(index) = relocation.target()
+            && let symbol = symbols.symbol_by_index(index).map_err(damaged)?
+            && symbol.is_undefined()
+        {
+            imports.push((slot as usize, symbol.name_bytes().map_err(damaged)?));
+        }
+    }
+    Ok(imports)
+}
+
 impl Plan {
     /// The error completes a sentence that begins with the library's name.
     pub fn read(data: &[u8]) -> Result<Plan, String> {
-        let damaged = |error| format!("has damaged tables ({error})");
         let file = ElfFile64::<Le>::parse(data).map_err(damaged)?;
         let (mut plan, mut dynamic) = (Plan::default(), 0..0);
         for segment in file.elf_program_headers() {
@@ -88,41 +109,16 @@ impl Plan {
         for range in plan.writable.iter_mut().filter(|range| relro.contains(&range.start)) {
             range.start = relro.end.min(range.end);
         }
-        let symbols = file.dynamic_symbol_table().ok_or("has no table of symbols")?;
-        for (slot, relocation) in file.dynamic_relocations().into_iter().flatten() {
-            if let RelocationFlags::Elf { r_type } = relocation.flags()
-                && DIRECT_THREAD_LOCALS.contains(&r_type)
-            {
-                return Err("has thread-local data that cannot be set back".into());
-            }
-            if let RelocationTarget::Symbol(index) = relocation.target()
-                && let symbol = symbols.symbol_by_index(index).map_err(damaged)?
-                && symbol.is_undefined()
-            {
-                match symbol.name_bytes().map_err(damaged)? {
-                    b"__tls_get_addr" => plan.thread_local_slots.push(slot as usize),
-                    name => plan.overrides.extend(hooks::address(name).map(|it| (slot as _, it))),
-                }
-            }
+        for (slot, name) in imports(data)? {
+            plan.overrides.extend(hooks::address(name).map(|hook| (slot, hook)));
         }
         Ok(plan)
     }
 
-    /// Rebinds the imports that differ from an ordinary copy's.
+    /// Rebinds the imports that differ from an ordinary copy's, and saves the result.
     ///
     /// # Safety
     /// The copy must be of this plan's file, relocated, and writable in all its slots.
-    pub unsafe fn rebind(&self, placed: &Placed<'_>) {
-        for &(slot, hook) in &self.overrides {
-            // SAFETY: passed on to the caller.
-            unsafe { ((placed.base + slot) as *mut usize).write_unaligned(hook) };
-        }
-    }
-
-    /// Rebinds the imports of the driver at `path`, and saves the result.
-    ///
-    /// # Safety
-    /// As [`Plan::rebind`].
     pub unsafe fn prepare(&self, placed: &Placed<'_>, path: &Path) -> InitialState {
         let base = placed.base;
         // SAFETY: passed on to the caller; every address lies in one of the copy's segments.
@@ -130,9 +126,8 @@ impl Plan {
             let bytes = |range: &Range<usize>| {
                 std::slice::from_raw_parts((base + range.start) as *const u8, range.len()).to_vec()
             };
-            self.rebind(placed);
-            for slot in &self.thread_local_slots {
-                ((base + slot) as *mut *const ()).write_unaligned(hooks::thread_local_address as _);
+            for &(slot, hook) in &self.overrides {
+                ((base + slot) as *mut usize).write_unaligned(hook);
             }
             let data = |it: &Range<usize>| {
                 let write = if self.relro.contains(&it.start) { 0 } else { libc::PROT_WRITE };

@@ -4,13 +4,13 @@
 //! - `initial` keeps the copy's writable pages as they were before its constructors.
 //! - `heap` names the copy's blocks, and hands them out again at their old addresses.
 //! - `addresses` gives it back the device addresses that matter.
-//! - `debugger` restarts the library that writes core dumps with it.
+//! - `debugger` gives each start its own copy of the library that writes core dumps.
 //! - `hooks` has the imports that differ from those of an ordinary private copy.
 //!
 //! A process has one such copy at most, which is never unloaded.
 
 pub mod addresses;
-mod debugger;
+pub mod debugger;
 pub mod heap;
 mod hooks;
 mod initial;
@@ -127,8 +127,7 @@ impl Restartable {
         if let Some(reason) = obstacle {
             return Err(CopyError::Failed(format!("the old one has to stay, because {reason}")));
         }
-        // SAFETY: its own threads have ended, and the caller vouches for all others.
-        unsafe { debugger::unload(&old) };
+        debugger::note_restart();
         *lock(&self.holdings) = [old.replace()?, old.clone()];
         // The new state comes before the old is given back. That keeps the time short in which a
         // thread that broke the rule above would find neither.

@@ -1,0 +1,108 @@
+// State that only a real toolchain and driver have. The argument names the test.
+#include "expect.h"
+
+#include <filesystem>
+#include <new>
+
+struct Shape {
+    __device__ virtual int area() = 0;
+};
+
+struct Square final : Shape {
+    int side = 9;
+    __device__ int area() override { return side * side; }
+};
+
+__device__ int hidden[4];
+__constant__ int factors[4];
+
+__global__ void put(int *out, int value) { *out = value; }
+
+__global__ void prepare(Square *square, int **pointer) {
+    new (square) Square;
+    *pointer = hidden;
+}
+
+__global__ void step(Shape *shape, int **pointer, int *out) {
+    static int steps = 0;
+    **pointer += factors[1];
+    *out = shape->area() + 100 * hidden[0] + 10000 * ++steps;
+}
+
+static void fault() {
+    put<<<1, 1>>>(nullptr, 1);
+    EXPECT(cudaDeviceSynchronize(), cudaErrorIllegalAddress);
+}
+
+static void fault_and_recover() {
+    fault();
+    OK(relight_recover());
+    cudaGetLastError();
+}
+
+// A virtual table, a pointer that a kernel stored, a local static, and a constant that a copy set.
+static void variables() {
+    auto *const square = allocate<Square>(1);
+    auto *const pointer = allocate<int *>(1);
+    auto *const out = allocate<int>(1);
+    prepare<<<1, 1>>>(square, pointer);
+    put<<<1, 1>>>(out, 3);
+    OK(cudaMemcpyToSymbol(factors, out, sizeof(int), sizeof(int), cudaMemcpyDeviceToDevice));
+    for (int steps = 1; steps <= 3; steps++) {
+        step<<<1, 1>>>(square, pointer, out);
+        EXPECT(read(out), 81 + 10300 * steps);
+        fault_and_recover();
+    }
+}
+
+static void graphs() {
+    auto *const out = allocate<int>(1);
+    cudaStream_t stream = nullptr;
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    OK(cudaStreamCreate(&stream));
+    OK(cudaGraphCreate(&graph, 0));
+    OK(cudaStreamBeginCaptureToGraph(stream, graph, nullptr, nullptr, 0, cudaStreamCaptureModeGlobal));
+    put<<<1, 1, 0, stream>>>(out, 7);
+    OK(cudaStreamEndCapture(stream, nullptr));
+    fault_and_recover();
+    OK(cudaGraphInstantiate(&executable, graph));
+    OK(cudaGraphLaunch(executable, stream));
+    EXPECT(read(out), 7);
+
+    void *its_own = nullptr;
+    OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    OK(cudaMallocAsync(&its_own, 64, stream));
+    OK(cudaStreamEndCapture(stream, &graph));
+    OK(cudaGraphInstantiate(&executable, graph));
+    OK(cudaGraphLaunch(executable, stream));
+    OK(cudaGraphExecDestroy(executable));
+    OK(cudaGraphDestroy(graph));
+    fault();
+    EXPECT(relight_recover() != 0 && report_has("memory that a graph has allocated"), true);
+    OK(cudaFree(its_own));
+    OK(relight_recover());
+}
+
+// The driver has been told to write each dump to the file `dump`.
+static void dumps() {
+    auto *const out = allocate<int>(1);
+    for (int turn = 1; turn <= 3; turn++) {
+        fault_and_recover();
+        EXPECT(std::filesystem::remove("dump"), true);
+        put<<<1, 1>>>(out, turn);
+        EXPECT(read(out), turn);
+    }
+}
+
+int main(int, char **arguments) {
+    const std::pair<std::string, void (*)()> tests[] = {
+        {"variables", variables}, {"graphs", graphs}, {"dumps", dumps}};
+    for (const auto &[name, test] : tests) {
+        if (name == arguments[1]) {
+            test();
+            return 0;
+        }
+    }
+    return 2;
+}
