@@ -1,10 +1,9 @@
 """Tensors that must not change, and the digests by which a change is noticed."""
 
 import ctypes
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
 
+from . import _arrays, _leaves
 from ._dropin import library
 from ._errors import Error
 
@@ -25,23 +24,16 @@ class _Range(ctypes.Structure):
 def protect(**tensors: object) -> None:
     """Names tensors that must not change. Each later recovery's report says whether they did.
 
-    A value is a PyTorch tensor or module, an array with `__cuda_array_interface__`, or a list,
-    tuple or mapping of those. It is kept alive until `unprotect`. This waits for the GPU and takes
-    a digest there, so call it again after a change that you meant.
+    A value is a PyTorch tensor or module, an array with `__cuda_array_interface__` or DLPack, or a
+    list, tuple, set, mapping or dataclass of those. It is kept alive until `unprotect`. This waits
+    for the GPU and takes a digest there, so call it again after a change that you meant.
 
     Raises:
-        TypeError: a value holds no GPU tensor.
-        ValueError: a tensor is a view with gaps, or is not dense.
+        TypeError: a value holds no GPU tensor, or holds one in an object of another kind.
+        ValueError: a tensor is a view with gaps, is not dense, or does not say where it is.
         Error: the GPU could not read it.
     """
-    taken = {name: (value, _digests(name, value)) for name, value in tensors.items()}
-    for name, (value, digests) in taken.items():
-        if not digests:
-            kind = type(value).__name__
-            raise TypeError(
-                f"{name}, of type {kind}, holds no GPU tensor; move it to the GPU first"
-            )
-    _protected.update(taken)
+    _protected.update({name: (it, _first_digests(name, it)) for name, it in tensors.items()})
 
 
 def unprotect(*names: str) -> None:
@@ -67,74 +59,45 @@ def changed_after_recovery() -> list[str] | None:
     for name, known in list(_protected.items()):
         try:
             labels += _differing(name, *known)
-        except (Error, ValueError):
+        except Exception:  # noqa: BLE001 - a library's error must not hide the recovery's report.
             labels.append(name)
     return labels if _protected else None
 
 
+def _first_digests(name: str, value: object) -> _Digests:
+    """Covers every GPU array in `value`, or raises."""
+    arrays, others = _leaves.find(name, value)
+    for label, other in others.items():
+        if _leaves.may_hide_arrays(other):
+            raise TypeError(
+                f"{label}, of type {type(other).__name__}, is no container that protect can look "
+                "into; give its tensors in a list or a mapping, such as its state_dict()"
+            )
+    if not arrays:
+        kind = type(value).__name__
+        raise TypeError(f"{name}, of type {kind}, holds no GPU tensor; move it to the GPU first")
+    return _digests(name, {label: _arrays.locate(label, it) for label, it in arrays.items()})
+
+
 def _differing(name: str, value: object, before: _Digests) -> list[str]:
-    now = _digests(name, value)
+    # Addresses are looked up each time, since a tensor can be given other memory.
+    arrays, spans = _leaves.find(name, value)[0], {}
+    for label in before.keys() & arrays.keys():
+        # An array that can no longer be located gets no digest, and so counts as changed.
+        with suppress(ValueError):
+            spans[label] = _arrays.locate(label, arrays[label])
+    now = _digests(name, spans)
     return [label for label, digest in before.items() if now.get(label) != digest]
 
 
-def _digests(name: str, value: object) -> _Digests:
-    # Addresses are looked up each time, since a tensor can be given other memory.
-    found = dict(_find(name, value))
-    if not found:
+def _digests(name: str, spans: dict[str, _arrays.Span]) -> _Digests:
+    if not spans:
         return {}
-    ranges = (_Range * len(found))(*found.values())
+    ranges = (_Range * len(spans))(*(_Range(it.address, it.length) for it in spans.values()))
     code = library().relight_guard_wait() or library().relight_guard_digest(ranges, len(ranges))
     if code:
         raise Error(
             f"the GPU could not read {name} (CUDA error {code}); after a fault call "
             "relight.recover() first, and during the capture of a graph wait for its end"
         )
-    return {label: (it.bytes, it.digest) for label, it in zip(found, ranges, strict=True)}
-
-
-def _find(label: str, value: Any) -> Iterator[tuple[str, _Range]]:
-    """Each GPU tensor within `value`, with its label."""
-    if hasattr(value, "is_cuda"):
-        if value.is_cuda:
-            yield label, _range_of_tensor(label, value)
-    elif hasattr(value, "__cuda_array_interface__"):
-        yield label, _range_of_array(label, value.__cuda_array_interface__)
-    elif hasattr(value, "named_parameters"):
-        for name, part in (*value.named_parameters(), *value.named_buffers()):
-            yield from _find(f"{label}.{name}", part)
-    elif isinstance(value, Mapping | list | tuple):
-        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _find(f"{label}[{key!r}]", part)
-
-
-def _range_of_tensor(label: str, tensor: Any) -> _Range:
-    """PyTorch's array interface refuses parameters and some types, so it is not used."""
-    try:
-        address, width, strides = tensor.data_ptr(), tensor.element_size(), tensor.stride()
-    except RuntimeError as error:
-        raise ValueError(f"{label} is not dense; protect the tensors that it is made of") from error
-    return _range(label, address, width, tensor.shape, [stride * width for stride in strides])
-
-
-def _range_of_array(label: str, interface: dict[str, Any]) -> _Range:
-    address, width, shape = interface["data"][0], int(interface["typestr"][2:]), interface["shape"]
-    if interface.get("strides") is None:
-        return _Range(address, width * math.prod(shape))
-    return _range(label, address, width, shape, interface["strides"])
-
-
-def _range(
-    label: str, address: int, width: int, shape: Sequence[int], strides: Sequence[int]
-) -> _Range:
-    if 0 in shape:
-        return _Range(0, 0)
-    length = width
-    for stride, size in sorted(zip(strides, shape, strict=True), key=lambda axis: abs(axis[0])):
-        # What lies in a gap may change rightly, and would be blamed on this tensor.
-        if size > 1 and abs(stride) > length:
-            raise ValueError(
-                f"{label} is a view with gaps; protect the tensor that it is a view of"
-            )
-        length += abs(stride) * (size - 1)
-        address += min(stride, 0) * (size - 1)
-    return _Range(address, length)
+    return {label: (it.bytes, it.digest) for label, it in zip(spans, ranges, strict=True)}

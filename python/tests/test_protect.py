@@ -1,3 +1,8 @@
+import collections
+import ctypes
+import dataclasses
+import logging
+from pathlib import Path
 from types import SimpleNamespace
 
 import gpu
@@ -83,3 +88,132 @@ def test_what_cannot_be_protected_is_refused_and_nothing_is_kept():
     gpu.fault()
     pytest.raises(relight.Error, relight.protect, it=array).match(r"relight.recover\(\) first")
     relight.recover()
+
+
+class Secretive(gpu.Array):
+    """An array whose interface raises, as JAX's does for bfloat16."""
+
+    error = AttributeError("not supported for BF16")
+
+    @property
+    def __cuda_array_interface__(self):
+        raise self.error
+
+
+@pytest.mark.parametrize("error", [AttributeError, RuntimeError, TypeError])
+def test_an_array_that_hides_its_memory_is_refused_by_name(error):
+    (weight := Secretive([1])).error = error("not for BF16")
+    raised = pytest.raises(ValueError, relight.protect, it={"a": gpu.Array([1]), "b": weight})
+    raised.match(r"it\['b'\] does not say where its memory is \(not for BF16\)")
+
+
+def test_an_array_that_has_since_hidden_its_memory_counts_as_changed():
+    relight.protect(it=(arrays := [gpu.Array([1]), gpu.Array([2])]))
+    arrays[1].__class__, arrays[1].error = Secretive, RuntimeError("it has been deleted")
+    assert relight.changed() == list(relight.recover(force=True).changed) == ["it[1]"]
+
+
+def test_dlpack_serves_where_the_interface_does_not():
+    torch = pytest.importorskip("torch")
+
+    class Exported(Secretive):
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self):
+            # PyTorch writes the capsule, and never reads the memory that it describes.
+            memory = (ctypes.c_char * 32).from_address(self.address)
+            return torch.frombuffer(memory, dtype=torch.bfloat16)[4:12].view(2, 4).T.__dlpack__()
+
+    relight.protect(it=[array := Exported([0] * 4), torch.ones(1), torch.ones(1).numpy()])
+    noticed = []
+    for word in range(4):
+        array.copy_([at == word for at in range(4)])
+        noticed.append(relight.changed())
+    assert noticed == [[], ["it[0]"], ["it[0]"], []]
+
+
+@pytest.mark.parametrize(("typestr", "words"), [("<M8[ns]", 1), ("<m8[25s]", 1), ("<U4", 2)])
+def test_dates_and_text_are_covered_exactly(typestr, words):
+    array = gpu.Array([0] * 3)
+    relight.protect(it=view(array, 0, (1,), typestr))
+    array.put(words, 1)
+    assert relight.changed() == []
+    array.put(words - 1, 1 << 63)
+    assert relight.changed() == ["it"]
+    pytest.raises(ValueError, relight.protect, it=view(array, 0, (1,), "|O")).match("unknown type")
+
+
+@dataclasses.dataclass
+class Batch:
+    tokens: object
+
+
+class Alike:
+    def __repr__(self):
+        return "key"
+
+
+class Sharded:
+    """A tensor that wraps others, as PyTorch's DTensor does."""
+
+    is_cuda, data_ptr = True, None
+
+    def __init__(self, local):
+        self.local = local
+
+    def __tensor_flatten__(self):
+        return ["local"], None
+
+
+def masked(mask):
+    array = view(gpu.Array([0]), 0, (8,))
+    array.__cuda_array_interface__["mask"] = mask
+    return array
+
+
+def flagged_module(array):
+    return SimpleNamespace(
+        is_cuda=False, named_parameters=lambda: [("weight", array)], named_buffers=list
+    )
+
+
+def circular(array):
+    (items := [array]).append(items)
+    return items
+
+
+@pytest.mark.parametrize(
+    ("hold", "label"),
+    [
+        (Batch, ".tokens"),
+        (lambda it: collections.deque([it]), "[0]"),
+        (lambda it: {it}, "[0]"),
+        (lambda it: {"a": it}.values(), "[0]"),
+        (lambda it: {Alike(): it, Alike(): gpu.Array([0])}, "[key]"),
+        (lambda it: {gpu.Array([0]): it}, "[key 0]"),
+        (Sharded, ".local"),
+        (masked, ".mask"),
+        (flagged_module, ".weight"),
+        (circular, "[0]"),
+    ],
+)
+def test_no_array_within_a_value_is_passed_over(hold, label):
+    relight.protect(it=[gpu.Array([0]), hold(array := gpu.Array([0]))])
+    array.put(0, 1)
+    assert relight.changed() == [f"it[1]{label}"]
+
+
+@pytest.mark.parametrize(
+    "hide", [lambda it: SimpleNamespace(state={"a": [it]}), lambda it: (it for _ in range(1))]
+)
+def test_an_object_that_hides_arrays_is_refused_by_name(hide):
+    value = [gpu.Array([0]), hide(gpu.Array([0]))]
+    pytest.raises(TypeError, relight.protect, it=value).match(r"it\[1\].*in a list or a mapping")
+
+
+def test_objects_without_gpu_arrays_are_passed_over():
+    plain = [Path("a"), SimpleNamespace(rate=0.1), Batch, logging.Formatter(), view, range(9)]
+    relight.protect(it=[array := gpu.Array([0]), *plain])
+    array.put(0, 1)
+    assert relight.changed() == ["it[0]"]
