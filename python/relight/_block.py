@@ -4,11 +4,15 @@ import itertools
 import sys
 import threading
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 from . import _interrupt, _recovery
 from ._dropin import library
 from ._errors import Error, KernelFault, KernelTimeout
 from ._report import Report
+
+if TYPE_CHECKING:
+    from ._tasks import Watch
 
 _LAUNCH_TIMEOUT = 702
 
@@ -39,6 +43,12 @@ class Block:
         self._timeout = timeout
         self._number = next(_numbers)
         self.runner = _runner()
+        self._thread = threading.current_thread()
+        # The block of a call of `recover` is opened, but never begins.
+        self._has_begun = False
+        # In a task: the blocks around it that others run, and whether those others have run since.
+        self._hosts: list[Block] = []
+        self._company: Watch | None = None
         # A recovery that has cost this block work, and what to say of it.
         self._loss: tuple[Report, str] | None = None
         # The recovery from the kill that this block's timeout caused.
@@ -46,7 +56,7 @@ class Block:
 
     def begin(self) -> None:
         """Waits for earlier work, so that its faults and its time are not laid on this block."""
-        outer = around()
+        outer, self._has_begun = around(), True
         self.open()
         try:
             for block in outer:
@@ -55,11 +65,37 @@ class Block:
             if library().relight_guard_wait() and not _interrupt.is_put_off():
                 self._report_earlier(recover(), outer)
             _interrupt.raise_if_put_off()
-            if self._timeout is not None:
-                self._watch(max(1, round(self._timeout * 1e9)))
+            self._start_limit()
+            if self.runner is not self._thread:
+                self._watch_for_company()
         except BaseException:
             self.close()
             raise
+
+    def _start_limit(self) -> None:
+        if self._timeout is not None:
+            self._watch(max(1, round(self._timeout * 1e9)))
+
+    def renew(self) -> None:
+        """Gives a block that has run out its whole time again, once that has been reported."""
+        if self._expiry:
+            self._expiry = None
+            self._start_limit()
+
+    def _watch_for_company(self) -> None:
+        """Finds the blocks around this task: that of a parent, or one that runs the event loop."""
+        # The module imports asyncio, which a program without tasks need not load.
+        from ._tasks import Watch
+
+        self._hosts = [
+            block
+            for block in _open.copy()
+            if block._thread is self._thread
+            and block.runner is not self.runner
+            and (block.runner is self._thread or block in _around.get())
+        ]
+        if self._hosts:
+            self._company = Watch(lambda context: self in context.get(_around, ()))
 
     def _report_earlier(self, report: Report, outer: list["Block"]) -> None:
         for block in outer[-1:]:
@@ -104,7 +140,7 @@ class Block:
     def open(self) -> None:
         """Opens the block with no time limit, which lets Ctrl-C end its waits."""
         self._watch(0)
-        _around.set((*around(), self))
+        _around.set((*(block for block in _around.get() if block in _open), self))
         _open.add(self)
         _interrupt.listen(self)
 
@@ -112,6 +148,9 @@ class Block:
         library().relight_guard_close(self._number)
         _open.discard(self)
         _interrupt.stop_listening(self)
+        if self._company:
+            self._company.end()
+        self._hosts, self._company = [], None
 
     def _watch(self, nanoseconds: int) -> None:
         if not library().relight_guard_open(self._number, nanoseconds):
@@ -119,16 +158,31 @@ class Block:
             raise Error("the guard's thread did not start; raise the limit on threads")
 
 
+def _is_only_task() -> bool:
+    is_task = _runner() is not threading.current_thread()
+    return is_task and len(sys.modules["asyncio"].all_tasks()) == 1
+
+
+def _spared() -> list[Block]:
+    """The blocks whose lost work the running code answers for, so that they need not be told."""
+    own = around()
+    if own and not own[-1]._has_begun and _is_only_task():
+        # As in plain code, whoever calls `recover` handles the fault for the blocks around it.
+        own += [block for block in _open.copy() if block.runner is threading.current_thread()]
+    alone = (block for block in own if block._company and block._company.has_been_alone())
+    return own + [host for block in alone for host in block._hosts]
+
+
 def recover(flags: int = 0) -> Report:
     """Recovers, and tells the blocks of other threads and tasks, whose work it may have cost."""
     with _recovering:
         report = _recovery.run(flags)
         if report.code is not None:
-            own = around()
+            spared = _spared()
             for block in _open.copy():
                 if library().relight_guard_has_killed(block._number):
                     block._expiry = block._expiry or report
-                if block not in own:
+                if block not in spared:
                     note = "Another thread or task recovered, which lost this block's work too."
                     block._loss = report, note
         return report
