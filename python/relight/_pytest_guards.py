@@ -1,4 +1,4 @@
-"""The guards that `pytest --relight` puts around each module, fixture and phase of a test."""
+"""The guards that `pytest --relight` puts around each module, fixture, phase and subtest."""
 
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,8 +6,12 @@ from typing import Any
 
 import pytest
 
-from ._errors import Error, RecoveryError
+from . import _block, _pytest_parts
+from ._errors import Error, KernelTimeout, RecoveryError
 from ._guard import checked_timeout, guard
+
+# What the guard around the call of a `TestCase` has raised, until that is reported.
+_FOUND = pytest.StashKey[Error]()
 
 
 @contextmanager
@@ -24,7 +28,13 @@ def _guarded(timeout: float | None, session: pytest.Session) -> Iterator[None]:
                     break
                 except Error as error:
                     earlier = earlier or error
-            yield
+            try:
+                yield
+            except (Exception, pytest.skip.Exception, pytest.fail.Exception) as error:
+                # A skip must not hide the earlier fault, and a failure may well come of it.
+                if not earlier or isinstance(error, Error | pytest.exit.Exception):
+                    raise
+                earlier.__cause__ = error
         if earlier:
             raise earlier
     except RecoveryError:
@@ -35,6 +45,31 @@ def _guarded(timeout: float | None, session: pytest.Session) -> Iterator[None]:
 class Guards:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
+        # The blocks of the running phase of a test, which have its time limit.
+        self._limited: list[_block.Block] = []
+
+    @contextmanager
+    def _phase(self, timeout: float | None, session: pytest.Session) -> Iterator[None]:
+        __tracebackhide__ = True
+        outer, before = self._limited, _block.around()
+        try:
+            with _guarded(timeout, session):
+                self._limited = [block for block in _block.around() if block not in before]
+                yield
+        finally:
+            self._limited = outer
+
+    @contextmanager
+    def _part(self, session: pytest.Session) -> Iterator[None]:
+        """Guards a part of a test whose failure is reported while the rest goes on."""
+        __tracebackhide__ = True
+        try:
+            with _guarded(None, session):
+                yield
+        except KernelTimeout:
+            for block in self._limited:
+                block.renew()
+            raise
 
     def _timeout_of(self, item: pytest.Item) -> float | None:
         marker = item.get_closest_marker("relight_timeout")
@@ -43,8 +78,24 @@ class Guards:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        with _guarded(self._timeout_of(item), item.session):
-            return (yield)
+        try:
+            with (
+                self._phase(self._timeout_of(item), item.session),
+                _pytest_parts.in_test_case(item, lambda: self._part(item.session)),
+            ):
+                return (yield)
+        except Error as error:
+            if _pytest_parts.is_test_case(item):
+                item.stash[_FOUND] = error
+            raise
+
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        """Puts the guard's exception back, where pytest has put a `TestCase`'s outcome instead."""
+        if found := item.stash.get(_FOUND, None):
+            del item.stash[_FOUND]
+            if call.excinfo and call.excinfo.value is not found:
+                found.__cause__ = found.__cause__ or call.excinfo.value
+                call.excinfo = pytest.ExceptionInfo.from_exception(found)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -54,7 +105,7 @@ class Guards:
         except (TypeError, ValueError):
             # The call reports a bad marker. A skipped teardown would break the next test too.
             timeout = self._timeout or None
-        with _guarded(timeout, item.session):
+        with self._phase(timeout, item.session):
             return (yield)
 
     pytest_runtest_teardown = pytest_runtest_setup
@@ -64,11 +115,13 @@ class Guards:
         __tracebackhide__ = True
         try:
             with _guarded(None, request.session):
-                return (yield)
+                value = yield
         except Error:
             # Its value may rest on lost work, so no later test may get it.
             fixturedef.finish(request)
             raise
+        _pytest_parts.in_fixture(value, lambda: self._part(request.session))
+        return value
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:

@@ -84,9 +84,12 @@ def test_the_run_stops_when_recovery_does_not_work(pytester, simulator):
     result.stdout.fnmatch_lines(["*relight could not recover the GPU*"])
 
 
-def test_without_its_option_it_does_nothing(pytester):
-    pytester.makepyfile("def test_it(): assert 'relight_d' not in open('/proc/self/maps').read()")
-    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+def test_a_skip_does_not_hide_a_fault_from_between_two_tests(pytester):
+    pytester.makeconftest("import gpu\ndef pytest_runtest_logstart(): gpu.fault()")
+    pytester.makepyfile("import pytest\n@pytest.mark.skip\ndef test_it(): pass")
+    result = pytester.runpytest_subprocess("--relight")
+    result.assert_outcomes(errors=1)
+    result.stdout.fnmatch_lines(["*That was work from before this guard."])
 
 
 def test_mistakes_are_usage_errors(pytester, simulator):
