@@ -11,6 +11,8 @@
         print(fault.suspects)
 
 Importing this package loads nothing and changes nothing.
+
+PYTEST_DONT_REWRITE: this word stops pytest from warning when the package is imported before it.
 """
 
 import importlib

@@ -1,17 +1,22 @@
-"""The options of the pytest plug-in. Without one of them, it does nothing."""
+"""The options of relight's pytest plug-in. Without one of them, it does nothing.
+
+pytest loads this module in every run, whatever its version. So it uses only what old versions have,
+and stands outside the package, which a project may hide with a `relight` module of its own.
+"""
+
+from __future__ import annotations
 
 import argparse
 
 import pytest
 
-from ._dropin import enable
-from ._errors import Error
-from ._guard import checked_timeout
-
 _DEFAULT_TIMEOUT = 300.0
+_OLDEST_PYTEST = 8
 
 
 def seconds(text: str) -> float:
+    from relight._guard import checked_timeout
+
     number = float(text)
     checked_timeout(number or None)
     return number
@@ -44,7 +49,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers", "relight_timeout(seconds): how long this test may wait for the GPU"
     )
     if _enable_for(config.option):
-        from ._pytest_guards import Guards
+        from relight._pytest_guards import Guards
 
         timeout = config.option.relight_timeout
         config.pluginmanager.register(Guards(_DEFAULT_TIMEOUT if timeout is None else timeout))
@@ -53,6 +58,13 @@ def pytest_configure(config: pytest.Config) -> None:
 def _enable_for(options: argparse.Namespace) -> bool:
     if not options.relight and options.relight_timeout is None:
         return False
+    if getattr(pytest, "version_tuple", (0,))[0] < _OLDEST_PYTEST:
+        raise pytest.UsageError(
+            f"--relight needs pytest {_OLDEST_PYTEST} or later, and this is {pytest.__version__}. "
+            "Upgrade pytest, or leave the option out."
+        )
+    from relight import Error, enable
+
     try:
         enable()
     except Error as error:
