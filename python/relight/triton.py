@@ -1,12 +1,14 @@
 """Triton's autotuner, for configurations that may fault or hang."""
 
 import inspect
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+from . import _torch_compile
 from ._dropin import enable
 from ._errors import Error, KernelFault, KernelTimeout, RecoveryError
 from ._guard import checked_timeout, guard
@@ -36,6 +38,9 @@ def autotune(
     One that faults, or whose first launch runs for over `timeout` seconds, is skipped with a
     `RuntimeWarning` and added to the list `skipped` of the decorated kernel. If all are bad, the
     call raises `relight.Error` and launches nothing more.
+
+    `torch.compile` runs the kernel outside its graph. Where it may not, as with `fullgraph=True`,
+    PyTorch tunes the kernel itself and skips nothing.
     """
     timeout = checked_timeout(timeout)
     enable()
@@ -48,10 +53,13 @@ def autotune(
 
     def decorate(kernel: Any) -> Any:
         # Triton's own tuner turns the user's options into the hooks that ours are put around.
-        hooks = _Hooks(triton.autotune(**given)(kernel), given, timeout)
+        plain = triton.autotune(**given)(kernel)
+        hooks = _Hooks(plain, given, timeout)
         kept = {name: it for name, it in given.items() if name not in _OLD_BENCHMARK_OPTIONS}
         kept |= {"pre_hook": hooks.before, "post_hook": hooks.after, "do_bench": hooks.benchmark}
-        return hooks.attach(triton.autotune(**kept)(kernel))
+        tuner = hooks.attach(triton.autotune(**kept)(kernel))
+        _torch_compile.admit(tuner, plain)
+        return tuner
 
     return decorate
 
@@ -71,31 +79,59 @@ class _Tuning:
     has_good: bool = False
 
 
+class _Call(threading.local):
+    """The state of a thread's call of the kernel."""
+
+    # Takes the guard of a launch that Triton has not tried out. It is None between calls.
+    untried: ExitStack | None = None
+    # The keys for which Triton had made a choice, if it may now make one without trying it out.
+    known_keys: set[object] | None = None
+
+
 class _Hooks:
     def __init__(self, plain: Any, given: dict[str, Any], timeout: float | None) -> None:
         self._plain, self._timeout = plain, timeout
         self._has_users_post_hook = bool(given.get("post_hook"))
         self._restored = () if self._has_users_post_hook else given.get("restore_value") or ()
         self._tuning = _Tuning()
+        self._call = _Call()
         self._has_launched = False
 
     def attach(self, tuner: Any) -> Any:
-        self._tuner, self._run = tuner, tuner.run
-        tuner.skipped, tuner.run = [], self.run
+        self._tuner, self._run, self._prune = tuner, tuner.run, tuner.prune_configs
+        tuner.skipped, tuner.run, tuner.prune_configs = [], self.run, self.prune
         return tuner
 
     def run(self, *arguments: Any, **keywords: Any) -> Any:
+        call, has_launched = self._call, False
         try:
-            if self._has_launched or len(self._tuner.configs) > 1:
-                return self._run(*arguments, **keywords)
-            # Triton does not try out an only configuration, so its first launch is the real one.
-            with guard(self._timeout):
+            with ExitStack() as call.untried:
+                # Triton does not try out an only configuration, so its first launch is the real one.
+                if not self._has_launched and len(self._tuner.configs) == 1:
+                    call.untried.enter_context(guard(self._timeout))
                 result = self._run(*arguments, **keywords)
-            self._has_launched = not keywords.get("warmup")
+            has_launched = not keywords.get("warmup")
+            self._has_launched |= has_launched
             return result
         finally:
+            if call.known_keys is not None and not has_launched:
+                # Triton has stored a choice that has yet to work, and would launch it unguarded.
+                for key in self._tuner.cache.keys() - call.known_keys:
+                    del self._tuner.cache[key]
+            call.untried = call.known_keys = None
             if self._tuning.arguments:
                 self._tuning = _Tuning()
+
+    def prune(self, keywords: dict[str, Any]) -> Any:
+        """Begins each choice, with a guard that lasts unless Triton goes on to benchmark.
+
+        It does not if it finds a choice on disk or, from version 3.9, if pruning leaves only one.
+        """
+        configs, call = self._prune(keywords), self._call
+        if call.untried:
+            call.known_keys = set(self._tuner.cache)
+            call.untried.enter_context(guard(self._timeout))
+        return configs
 
     def before(self, arguments: dict[str, Any], reset_only: bool = False) -> None:
         tuning = self._tuning
@@ -118,6 +154,9 @@ class _Hooks:
             self._plain.post_hook(arguments, exception=exception)
 
     def benchmark(self, launch: Callable[[], object], quantiles: Any) -> Any:
+        if self._call.untried:
+            self._call.known_keys = None
+            self._call.untried.close()
         try:
             self._launch_first(launch)
         except (KernelFault, KernelTimeout) as failure:

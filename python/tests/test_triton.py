@@ -114,6 +114,40 @@ def test_an_only_configuration_runs_once_and_is_guarded():
     pytest.raises(relight.KernelTimeout, tuned("hang")[0][(1,)], data, total)
 
 
+ONLY_THE_FIRST = {"early_config_prune": lambda configs, *_, **__: configs[:1]}
+
+
+@pytest.mark.parametrize("kind", ["fault", "hang"])
+def test_a_bad_configuration_that_pruning_leaves_alone_is_never_launched_unguarded(kind):
+    tuner, data, total = tuned(kind, "good", prune_configs_by=ONLY_THE_FIRST)
+    for calls in 1, 2:
+        pytest.raises(relight.Error, tuner[(1,)], data, total)
+        assert (tuner.fn.launches, tuner.cache) == ([kind] * calls, {})
+
+
+def test_a_good_one_is_kept_and_its_later_launches_do_not_wait():
+    tuner, data, total = tuned("good", "best", prune_configs_by=ONLY_THE_FIRST)
+    tuner[(1,)](data, total)
+    assert data.read() == [11]
+    tuner.configs[0].kwargs["HOW"] = "fault"
+    tuner[(1,)](data, total)
+    assert relight.recover().outcome == "recovered"
+
+
+def test_a_choice_from_the_disk_is_guarded_until_it_has_worked():
+    tuner, data, total = tuned("hang", "good")
+    if not hasattr(tuner, "check_disk_cache"):
+        pytest.skip("this Triton keeps no choices on disk")
+
+    def find_on_disk(key, configs, benchmark):
+        tuner.cache[key] = configs[0]
+        return True
+
+    tuner.cache_results, tuner.check_disk_cache = True, find_on_disk
+    for _ in range(2):
+        pytest.raises(relight.KernelTimeout, tuner[(1,)], data, total)
+
+
 def test_a_triton_that_would_ignore_the_hooks_is_refused(monkeypatch):
     monkeypatch.setattr(triton, "__version__", "3.2.0+git1234")
     pytest.raises(relight.Error, tuned, "good").match("install 3.3 or later")
