@@ -34,8 +34,7 @@ extern "C" {
 // once the canary has passed, or if nothing was wrong. After a failure the memory is still held,
 // and a later attempt can work.
 //
-// Other threads may be idle, be blocked in a CUDA call, or call the driver API. None may begin a
-// call of the runtime API or of one of NVIDIA's libraries, as for cudaDeviceReset.
+// Other threads may go on making CUDA calls, which wait until the recovery is over.
 RELIGHT_DROPIN int relight_recover(void);
 
 // The same, with the flags above.

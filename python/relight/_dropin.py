@@ -12,7 +12,7 @@ NATIVE = Path(__file__).parent / "_native"
 _VERSION = 1
 _RUN_IT = "start the program with `python -m relight run -- python ...`"
 
-# Each function's result, and then its arguments. dropin/src/guard/ and the header describe them.
+# Each function's result, and then its arguments. dropin/src/exports/ describes them.
 _FUNCTIONS = {
     "relight_guard_open": (c_bool, c_uint64, c_uint64),
     "relight_guard_has_killed": (c_bool, c_uint64),

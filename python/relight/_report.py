@@ -72,7 +72,7 @@ def _consequences(details: dict[str, Any], changed: list[str] | None) -> list[st
         )
     if details["variables_reset"]:
         names = _list(details["variables_reset"])
-        lines.append(f"Device variables are as the host last set them: {names}.")
+        lines.append(f"Device variables have their first values again, at new addresses: {names}.")
     if details["captures_ended"]:
         lines.append("The capture of a CUDA graph was ended; capture it again.")
     if details["not_carried"]:

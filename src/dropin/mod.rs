@@ -7,7 +7,7 @@
 //! let drop_in = DropIn::find()?;
 //! // ... a call fails ...
 //! if drop_in.fault().is_some() {
-//!     // SAFETY: no other thread uses CUDA.
+//!     // SAFETY: the processor has protection keys, or no other thread uses CUDA.
 //!     let report = unsafe { drop_in.recover() }?;
 //!     eprintln!("{report}");
 //! }
@@ -123,8 +123,9 @@ impl DropIn {
     /// later attempt can work.
     ///
     /// # Safety
-    /// Other threads may be idle, be blocked in a CUDA call, or call the driver API. None may begin
-    /// a call of the runtime API or of one of NVIDIA's libraries, which enter the driver unseen.
+    /// On a processor with protection keys, other threads may make any CUDA call. Without those, a
+    /// call of the runtime API or of one of NVIDIA's libraries that another thread begins meanwhile
+    /// is held back only in part. `docs/drop-in.md` says exactly what is left open.
     #[doc(alias = "relight_recover")]
     pub unsafe fn recover(&self) -> Result<Report, Box<Report>> {
         // SAFETY: passed on to the caller.

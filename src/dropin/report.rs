@@ -53,7 +53,7 @@ pub struct Report {
     pub fault: Option<Arc<Fault>>,
     /// Host callbacks that were queued and never ran.
     pub callbacks_not_run: Vec<String>,
-    /// Module variables that lost what kernels wrote to them, of those that the program looked up.
+    /// Module variables that were lost and made afresh, of those that the program looked up.
     pub variables_reset: Vec<String>,
     /// Stream captures that were under way, and are over.
     pub captures_ended: usize,
@@ -151,7 +151,7 @@ impl fmt::Display for Report {
         }
         line("kernels that may not have run or finished", list(self.suspects(), SHOWN))?;
         line("callbacks that never ran", list(self.callbacks_not_run.iter(), SHOWN))?;
-        line("variables without what kernels wrote", list(self.variables_reset.iter(), SHOWN))?;
+        line("variables that were made afresh", list(self.variables_reset.iter(), SHOWN))?;
         if self.captures_ended > 0 {
             line("captures that were ended", self.captures_ended.to_string())?;
         }

@@ -105,8 +105,8 @@ pub unsafe fn load_library(
     for_compiler: Options,
     own: Options,
 ) -> Outcome {
-    // SAFETY: passed on to the caller, and the driver has just accepted them.
     loading(call, made, Kind::Library, || {
+        // SAFETY: passed on to the caller, and the driver has just accepted them.
         call.forward().map(|()| unsafe { library_recipe(image, for_compiler, own) })
     })
 }

@@ -7,6 +7,7 @@ use crate::carried::variables::copies;
 use crate::carried::{progress, times};
 use crate::driver::Outcome;
 use crate::driver::types::*;
+use crate::work::captures::STREAMS;
 use crate::work::effect::{Span, Stream};
 use crate::work::notices::Question;
 use crate::work::tracker;
@@ -65,7 +66,7 @@ pub fn record_context(call: &Call, context: CUcontext, event: CUevent) -> Outcom
         let ledger = &tracker::lock().ledger;
         (ledger.latest, ledger.unsaved_in(context))
     };
-    let streams = crate::work::captures::STREAMS.lock();
+    let streams = STREAMS.lock();
     let can_be_saved = |stream: &Stream| {
         copies::exist() && stream.can_be_named() && !captures::is_capturing(*stream)
     };

@@ -127,11 +127,11 @@ pub fn free_taken(call: &Call, allocation: Allocation) {
 }
 
 pub fn free(call: &Call, address: usize, is_pinned: bool) -> Outcome {
-    let allocation = take_allocation(address, is_pinned)?;
-    allocation.map_or_else(
-        || objects::release(call, Key::Allocation(address)),
-        |it| Ok(free_taken(call, it)),
-    )
+    let Some(allocation) = take_allocation(address, is_pinned)? else {
+        return objects::release(call, Key::Allocation(address));
+    };
+    free_taken(call, allocation);
+    Ok(())
 }
 
 /// After a fault the memory is only recorded, and the recovery registers it.

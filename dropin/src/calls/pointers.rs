@@ -73,11 +73,10 @@ pub unsafe fn get_attributes(
 ) -> Outcome {
     call.forward_to_host()?;
     if let Some(allocation) = allocation_at(address) {
-        // SAFETY: passed on to the caller.
-        which
-            .iter()
-            .zip(values)
-            .for_each(|(&which, &value)| _ = unsafe { correct(allocation, address, which, value) });
+        for (&which, &value) in which.iter().zip(values) {
+            // SAFETY: passed on to the caller.
+            let _ = unsafe { correct(allocation, address, which, value) };
+        }
     }
     Ok(())
 }

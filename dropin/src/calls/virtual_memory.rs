@@ -22,7 +22,8 @@ pub fn reserve(
     hint: usize,
     flags: u64,
 ) -> Outcome {
-    let is_aligned = (bytes | hint) % 4096 == 0 && (alignment == 0 || alignment.is_power_of_two());
+    let is_aligned =
+        (bytes | hint).is_multiple_of(4096) && (alignment == 0 || alignment.is_power_of_two());
     if SETTINGS.plain_memory || made.is_null() || bytes == 0 || flags != 0 || !is_aligned {
         return losses::make(call, losses::DRIVERS_MEMORY, made, Key::Allocation, Life::Process);
     }

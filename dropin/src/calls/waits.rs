@@ -54,13 +54,7 @@ pub fn for_context(call: &Call, context: CUcontext) -> Outcome {
 /// The context must be alive.
 pub unsafe fn until_idle(call: &Call, context: CUcontext) -> Outcome {
     // SAFETY: passed on to the caller.
-    let wait = || unsafe {
-        crate::driver::contexts::within(context, || {
-            cu!(cuCtxSynchronize()).and_then(|()| health::confirm(call.name()))
-        })
-    };
-    // SAFETY: as above.
-    call.local.shared.waiting(|| unsafe { progress::await_context(context, wait) })
+    call.local.shared.waiting(|| unsafe { health::synchronize(context, call.name()) })
 }
 
 /// Asks about an event. After a fault, a framework's bookkeeping gets `unharmed` as its answer.

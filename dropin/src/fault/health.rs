@@ -1,6 +1,8 @@
 //! Finding out whether the driver has a fault. Only a second query decides, whatever the code.
 
+use crate::carried::progress;
 use crate::driver::state::{self, Fault};
+use crate::driver::types::CUcontext;
 use crate::driver::{Failure, Outcome, contexts};
 use crate::work::captures;
 use relight::{Cause, Class, Code};
@@ -52,6 +54,18 @@ fn await_dumped_fault(wait: &str) -> Outcome {
     // Somebody asked for this dump.
     debugger::forget_dump();
     Ok(())
+}
+
+/// Waits for all the work of `context`, on behalf of the call `wait`.
+///
+/// # Safety
+/// The context must be alive.
+pub unsafe fn synchronize(context: CUcontext, wait: &str) -> Outcome {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let synchronize = || cu!(cuCtxSynchronize()).and_then(|()| confirm(wait));
+        progress::await_context(context, || contexts::within(context, synchronize))
+    }
 }
 
 /// Probes every context.

@@ -43,13 +43,16 @@ impl Thread {
     }
 }
 
+/// Where each parameter of a kernel lies among its arguments.
+pub type Parameters = Arc<[Range<usize>]>;
+
 /// What a thread remembers of its launches, so that the next needs no lock for that.
 #[derive(Default)]
 pub struct Launched {
     /// The version of the loaded code for which this holds.
     pub version: u64,
-    /// Where the parameters of each kernel lie, by the kernel and its context.
-    pub layouts: WordMap<(usize, usize), Option<Arc<[Range<usize>]>>>,
+    /// By the kernel and its context.
+    pub layouts: WordMap<(usize, usize), Option<Parameters>>,
     /// Room for the addresses among one launch's arguments.
     pub addresses: Vec<Range<usize>>,
 }

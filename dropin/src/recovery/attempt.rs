@@ -301,8 +301,8 @@ impl<'a> Attempt<'a> {
 
     fn replay(&self, may_overlap: bool) -> Result<Findings, Halt> {
         let (replay, init) = (Replay::new(self.may_lose, may_overlap), record::lock().init);
-        // SAFETY: the flags are zero, as they must be.
         self.replay_step("init", || {
+            // SAFETY: the flags are zero, as they must be.
             tagged(init.unwrap_or(heap::NO_TAG), || unsafe { cu!(cuInit(0)) })
         })?;
         for (name, kind) in KINDS.iter().filter_map(|kind| Some((kind.step()?, kind))) {

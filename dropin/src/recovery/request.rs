@@ -2,7 +2,7 @@
 
 use super::attempt::{self, Attempt};
 use super::reset;
-use crate::carried::{KINDS, progress, record};
+use crate::carried::{KINDS, record};
 use crate::driver::{contexts, state};
 use crate::fault::health;
 use crate::gate::passage;
@@ -48,10 +48,7 @@ pub fn await_work() -> bool {
         let _alive = contexts::LIVES.read();
         for context in contexts::all() {
             // SAFETY: no context can be destroyed meanwhile.
-            let _ = unsafe {
-                let wait = || cu!(cuCtxSynchronize()).and_then(|()| health::confirm(NAME));
-                progress::await_context(context, || contexts::within(context, wait))
-            };
+            let _ = unsafe { health::synchronize(context, NAME) };
         }
     }
     health::probe_all(NAME);

@@ -78,6 +78,13 @@ impl Variables {
 
     /// Finds the variables of modules that the driver has loaded unasked.
     pub fn search(&mut self) {
+        // Those that were never claimed may have gone as they came.
+        let unclaimed = self.groups.iter().filter(|group| group.makers.is_empty());
+        let gone: Vec<_> =
+            unclaimed.flat_map(|group| Layout::vanished(&group.found.places)).collect();
+        if !gone.is_empty() {
+            self.forget(&gone, &mut PUBLISHED.write());
+        }
         let found = self.find_new().unwrap_or_default();
         if !found.places.is_empty() {
             self.groups.push(Group { found, ..Group::default() });
