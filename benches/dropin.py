@@ -61,7 +61,7 @@ def serve(subject: str) -> None:
         sys.path.append(str(HERE.parent / "tests/gpu_dropin/hosts"))
         steps = list(importlib.import_module("workload").STEPS.values())
     else:
-        # cuBLAS looks up variables, which gives each launch after a recovery more to do.
+        # cuBLAS has module variables, which each wait must then save.
         steps = [lambda: (torch.eye(64, device="cuda") @ torch.eye(64, device="cuda")).cpu()]
     tensor = torch.zeros(16, device="cuda")
 

@@ -77,23 +77,24 @@ pub unsafe fn kernel(call: &Call, stream: CUstream, kernel: CUfunction, passed: 
     let effect = Effect { writes: ANYWHERE, launched: kernel, ..Effect::on(call.stream(stream)) };
     let (key, known) = ((kernel, call.local.context()), &mut *call.local.launched.borrow_mut());
     // Which memory a kernel names matters only to other threads.
-    let is_alone = threads::next_number() == 2;
-    let version = code::version() * 2 + u64::from(is_alone);
+    let is_alone = threads::is_alone();
+    let version = code::version();
     if known.version != version {
         *known = Launched { version, ..Launched::default() };
     }
     let Launched { layouts, addresses, .. } = known;
     match layouts.get(&key) {
-        Some(Some(layout)) => {
+        Some(Some(layout)) if !is_alone => {
             addresses.clear();
             // SAFETY: passed on to the caller.
-            unsafe { passed.each(layout) }.for_each(|value| addresses.extend(addresses_in(value)));
+            for value in unsafe { passed.each(layout) } {
+                addresses_in(value).for_each(|address| addresses.push(address));
+            }
             launch(call, &Effect { writes: addresses, ..effect }).map(drop)
         }
-        Some(None) => launch(call, &effect).map(drop),
+        Some(_) => launch(call, &effect).map(drop),
         // SAFETY: passed on to the caller.
-        None => unsafe { new_kernel(call, effect, passed, is_alone) }
-            .map(|it| _ = layouts.insert(key, it)),
+        None => unsafe { new_kernel(call, effect, passed) }.map(|it| _ = layouts.insert(key, it)),
     }
 }
 
@@ -104,22 +105,23 @@ fn addresses_in(value: &[u8]) -> impl Iterator<Item = std::ops::Range<usize>> {
     bytes.filter(|byte| ADDRESSES.contains(&byte.start) || copies::may_be_in(byte))
 }
 
-/// Launches a kernel that is new to this thread, and returns its layout if that is of use.
+/// Launches a kernel that is new to this thread, and returns its layout if that can be known.
 #[cold]
 unsafe fn new_kernel(
     call: &Call,
     effect: Effect<'_>,
     passed: Passed,
-    is_alone: bool,
 ) -> Outcome<Option<std::sync::Arc<parameters::Layout>>> {
     let (kernel, mut layout) = (effect.launched, None);
     first_launch(call, effect.stream, kernel, &[kernel], || {
-        let is_of_use =
-            !(is_alone || kernel == 0 || passed.list.is_null() && passed.extra.is_null());
+        let is_of_use = !(kernel == 0 || passed.list.is_null() && passed.extra.is_null());
         // SAFETY: passed on to the caller.
         let addresses = unsafe {
             layout = is_of_use.then(|| parameters::layout_of(kernel).ok()).flatten();
-            layout.as_ref().map(|it| passed.each(it).flat_map(addresses_in).collect::<Vec<_>>())
+            layout
+                .as_ref()
+                .filter(|_| !threads::is_alone())
+                .map(|it| passed.each(it).flat_map(addresses_in).collect::<Vec<_>>())
         };
         launch(call, &Effect { writes: addresses.as_deref().unwrap_or(ANYWHERE), ..effect })
             .map(drop)

@@ -91,7 +91,7 @@ pub fn judge(function: Function, code: Code) -> Outcome {
 /// around it, and the thread must be inside the gate.
 macro_rules! cu {
     ($name:ident($($argument:expr),* $(,)?)) => {
-        match $crate::driver::api::check_device($crate::driver::Function::$name) {
+        match $crate::driver::api::check_device($crate::driver::function::Function::$name) {
             Ok(()) => cu_on_host!($name($($argument),*)),
             refused => refused,
         }
@@ -102,7 +102,7 @@ macro_rules! cu {
 macro_rules! cu_on_host {
     ($name:ident($($argument:expr),*)) => {
         $crate::driver::api::judge(
-            $crate::driver::Function::$name,
+            $crate::driver::function::Function::$name,
             $crate::driver::api::$name($($crate::driver::types::Argument::pass($argument)),*),
         )
     };

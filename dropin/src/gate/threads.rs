@@ -98,6 +98,7 @@ impl Local {
 
 static THREADS: Lock<Vec<Arc<Thread>>> = Lock::new(Rank::Leaf);
 static NEXT_NUMBER: AtomicUsize = AtomicUsize::new(1);
+static LIVE: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     /// A plain pointer, since programs call CUDA from destructors that run after Rust's.
@@ -109,9 +110,14 @@ pub fn all() -> Vec<Arc<Thread>> {
 }
 
 /// The number that the next thread to call will get.
-#[inline]
 pub fn next_number() -> usize {
     NEXT_NUMBER.load(Relaxed)
+}
+
+/// Whether every other thread that has made a call has ended.
+#[inline]
+pub fn is_alone() -> bool {
+    LIVE.load(Relaxed) == 1
 }
 
 /// The number of each of `threads` that is within a call, with what tells that call from its others.
@@ -135,6 +141,7 @@ fn register() -> *const Local {
         (unsafe { libc::pthread_key_create(&mut key, Some(at_thread_exit)) } == 0).then_some(key)
     });
     let number = NEXT_NUMBER.fetch_add(1, Relaxed);
+    LIVE.fetch_add(1, Relaxed);
     let mark = Mark::new((number as u64).wrapping_mul(0x9E37_79B9_7F4A_7C16));
     let mut name = [0; 16];
     // SAFETY: a thread's name has 16 bytes at most.
@@ -162,6 +169,7 @@ fn register() -> *const Local {
 
 unsafe extern "C" fn at_thread_exit(local: *mut c_void) {
     LOCAL.set(std::ptr::null());
+    LIVE.fetch_sub(1, Relaxed);
     // SAFETY: `register` stored this box, and nothing else refers to it now.
     let local = unsafe { Box::from_raw(local.cast::<Local>()) };
     if !state::has(FORKED) {

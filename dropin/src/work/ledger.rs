@@ -104,15 +104,17 @@ impl Queue {
         self.launches.push_back((self.work, launched));
     }
 
-    #[inline]
+    #[inline(always)]
     fn push_writes(&mut self, writes: &[Range<usize>]) {
         if writes == ANYWHERE {
             return self.writes_anywhere = self.work;
         }
-        self.writes.extend(writes.iter().map(|range| (self.work, range.clone())));
-        while self.writes.len() > WRITES_KEPT {
-            let dropped = self.writes.pop_front().map_or(0, |write| write.0);
-            self.writes_anywhere = self.writes_anywhere.max(dropped);
+        for range in writes {
+            if self.writes.len() == WRITES_KEPT {
+                let dropped = self.writes.pop_front().map_or(0, |write| write.0);
+                self.writes_anywhere = self.writes_anywhere.max(dropped);
+            }
+            self.writes.push_back((self.work, range.clone()));
         }
     }
 

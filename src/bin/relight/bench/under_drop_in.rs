@@ -97,7 +97,7 @@ impl<'a> Side<'a> {
             api.cuCtxSetCurrent(context)?;
             api.cuModuleLoadDataEx(&mut module, image.as_ptr().cast(), 0, null_mut(), null_mut())?;
             api.cuModuleGetFunction(&mut side.scale, module, c"work_scale".as_ptr())?;
-            // As under cuBLAS, a recovery then makes each launch look for its former address.
+            // As under cuBLAS, the module has a variable, which each wait must save.
             api.cuModuleGetGlobal_v2(&mut 0, &mut 0, module, c"work_counter".as_ptr())?;
             api.cuStreamCreateWithPriority(&mut side.stream, 0, 0)?;
             api.cuMemAlloc_v2(&mut side.buffer, WORDS / shrink * 4)?;
