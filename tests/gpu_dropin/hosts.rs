@@ -35,6 +35,8 @@ const TESTS: &[(&str, &str, &str)] = &[
         "$BUILD_STATE; CUDA_ENABLE_COREDUMP_ON_EXCEPTION=1 CUDA_COREDUMP_FILE=dump \
          CUDA_COREDUMP_GENERATION_FLAGS=skip_global_memory,skip_abort run ./state dumps",
     ),
+    #[cfg(target_arch = "x86_64")]
+    ("visits_outside_the_gate", "nvcc", "nvcc -arch=native -o visits visits.cu; run ./visits"),
     ("allocators", "torch", "run python3 background.py allocators"),
     ("training_beside_nccl", "torch", "run python3 background.py nccl"),
     ("training_beside_gloo", "torch", "run python3 background.py gloo"),
@@ -68,6 +70,7 @@ pub fn write_sources() -> tempfile::TempDir {
         ("background.py", include_str!("hosts/background.py")),
         ("expect.h", include_str!("hosts/expect.h")),
         ("state.cu", include_str!("hosts/state.cu")),
+        ("visits.cu", include_str!("hosts/visits.cu")),
         ("common.py", include_str!("hosts/common.py")),
         ("others.py", include_str!("hosts/others.py")),
         ("pytorch.py", include_str!("hosts/pytorch.py")),

@@ -1,0 +1,190 @@
+// Single-steps calls of the runtime API, and measures each visit that they pay the driver without
+// passing the drop-in's gate. A recovery waits for such a visit only if it is brief and never
+// sleeps. This needs x86-64, and can be linked with any version of the runtime.
+#include "expect.h"
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <cstdint>
+#include <cstring>
+#include <link.h>
+#include <sys/syscall.h>
+#include <thread>
+#include <vector>
+
+asm(".text\nlanding: int3");
+extern "C" char landing[];
+
+namespace {
+
+constexpr greg_t TRAP_FLAG = 0x100;
+// Even at one instruction in 5 ns, so many fit into the turn that a recovery gives each thread.
+constexpr long MOST_INSTRUCTIONS = 100000;
+
+struct Segment {
+    greg_t start;
+    greg_t end;
+    bool holds(greg_t address) const { return start <= address && address < end; }
+};
+
+// The driver is loaded later than these, so all other code is the driver's.
+std::vector<Segment> loaded;
+Segment drop_in;
+
+struct Tally {
+    long visits, longest, system_call;
+} tally;
+
+struct Trace {
+    // Where the present visit's return address lies, or zero.
+    greg_t visit;
+    long instructions;
+    greg_t resume;
+} trace;
+
+// Lets the function whose return address is at `slot` run at full speed.
+void skip(greg_t *registers, greg_t slot) {
+    auto *return_address = reinterpret_cast<greg_t *>(slot); // NOLINT(performance-no-int-to-ptr)
+    trace = {0, 0, *return_address};
+    *return_address = reinterpret_cast<greg_t>(landing);
+    registers[REG_EFL] &= ~TRAP_FLAG;
+}
+
+bool may_sleep(const greg_t *registers) {
+    const auto *next = reinterpret_cast<void *>(registers[REG_RIP]); // NOLINT(performance-no-int-to-ptr)
+    // A recovery counts a thread that waits for a file or for memory as running.
+    const std::array<greg_t, 12> instant{SYS_getpid, SYS_gettid,     SYS_clock_gettime, SYS_openat,
+                                         SYS_fstat,  SYS_newfstatat, SYS_read,          SYS_lseek,
+                                         SYS_close,  SYS_mmap,       SYS_munmap,        SYS_brk};
+    return std::memcmp(next, "\x0f\x05", 2) == 0 &&
+           std::find(instant.begin(), instant.end(), registers[REG_RAX]) == instant.end();
+}
+
+void step(int, siginfo_t *, void *context) {
+    greg_t *registers = static_cast<ucontext_t *>(context)->uc_mcontext.gregs;
+    const greg_t at = registers[REG_RIP], stack = registers[REG_RSP];
+    if (at == reinterpret_cast<greg_t>(landing) + 1) {
+        registers[REG_RIP] = trace.resume;
+        registers[REG_EFL] |= TRAP_FLAG;
+    } else if (trace.visit != 0 && stack <= trace.visit) {
+        tally.longest = std::max(tally.longest, ++trace.instructions);
+        if (may_sleep(registers)) {
+            tally.system_call = registers[REG_RAX];
+        }
+        if (may_sleep(registers) || trace.instructions > MOST_INSTRUCTIONS) {
+            skip(registers, trace.visit);
+        }
+    } else if (drop_in.holds(at)) {
+        skip(registers, stack);
+    } else {
+        const bool is_driver =
+            std::none_of(loaded.begin(), loaded.end(), [at](auto it) { return it.holds(at); });
+        trace = {is_driver ? stack : 0, 0, 0};
+        tally.visits += is_driver ? 1 : 0;
+    }
+}
+
+int note_code(dl_phdr_info *object, size_t, void *) {
+    for (const auto *it = object->dlpi_phdr; it < object->dlpi_phdr + object->dlpi_phnum; ++it) {
+        const auto start = static_cast<greg_t>(object->dlpi_addr + it->p_vaddr);
+        const Segment segment{start, start + static_cast<greg_t>(it->p_memsz)};
+        if (it->p_type == PT_LOAD && (it->p_flags & PF_X) != 0) {
+            loaded.push_back(segment);
+            drop_in = segment.holds(reinterpret_cast<greg_t>(&relight_health)) ? segment : drop_in;
+        }
+    }
+    return 0;
+}
+
+__attribute__((noinline)) void set_stepping(bool is_on) {
+    const auto flags = __builtin_ia32_readeflags_u64() & ~TRAP_FLAG;
+    __builtin_ia32_writeeflags_u64(is_on ? flags | TRAP_FLAG : flags);
+}
+
+Tally total;
+int unsafe_calls;
+
+template <typename Call> void measure(const char *name, Call call) {
+    tally = {0, 0, -1};
+    set_stepping(true);
+    const cudaError_t code = call();
+    set_stepping(false);
+    if (tally.system_call >= 0 || tally.longest > MOST_INSTRUCTIONS || code != cudaSuccess) {
+        std::cerr << name << " gives " << code << ", with a visit of " << tally.longest
+                  << " instructions and system call " << tally.system_call << '\n';
+        ++unsafe_calls;
+    }
+    total = {total.visits + tally.visits, std::max(total.longest, tally.longest), 0};
+}
+
+#define MEASURE(call) measure(#call, [&] { return call; })
+
+__device__ int counter;
+__global__ void count() { ++counter; }
+
+void make_calls() {
+    void *memory = nullptr, *pinned = nullptr, *pooled = nullptr;
+    cudaStream_t stream = nullptr;
+    cudaEvent_t event = nullptr;
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    cudaFuncAttributes attributes{};
+    int value = 0;
+    const auto *kernel = reinterpret_cast<const void *>(count);
+    MEASURE(cudaSetDevice(0));
+    MEASURE(cudaGetDevice(&value));
+    MEASURE(cudaDeviceGetAttribute(&value, cudaDevAttrWarpSize, 0));
+    MEASURE(cudaMalloc(&memory, 64));
+    MEASURE(cudaMallocHost(&pinned, 64));
+    MEASURE(cudaStreamCreate(&stream));
+    MEASURE(cudaEventCreate(&event));
+    MEASURE(cudaMallocAsync(&pooled, 64, stream));
+    MEASURE(cudaMemset(memory, 0, 64));
+    MEASURE(cudaLaunchKernel(kernel, 1, 1, nullptr, 0, stream));
+    MEASURE(cudaFuncGetAttributes(&attributes, kernel));
+    MEASURE(cudaMemcpyToSymbol(counter, &value, sizeof value));
+    MEASURE(cudaMemcpyAsync(pinned, memory, 64, cudaMemcpyDefault, stream));
+    MEASURE(cudaEventRecord(event, stream));
+    MEASURE(cudaEventSynchronize(event));
+    MEASURE(cudaEventQuery(event));
+    MEASURE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    MEASURE(cudaLaunchKernel(kernel, 1, 1, nullptr, 0, stream));
+    MEASURE(cudaStreamEndCapture(stream, &graph));
+    MEASURE(cudaGraphInstantiateWithFlags(&executable, graph, 0));
+    MEASURE(cudaGraphLaunch(executable, stream));
+    MEASURE(cudaFreeAsync(pooled, stream));
+    MEASURE(cudaStreamSynchronize(stream));
+    MEASURE(cudaMemcpy(&value, memory, sizeof value, cudaMemcpyDefault));
+    MEASURE(cudaDeviceSynchronize());
+    MEASURE(cudaGraphExecDestroy(executable));
+    MEASURE(cudaGraphDestroy(graph));
+    MEASURE(cudaEventDestroy(event));
+    MEASURE(cudaStreamDestroy(stream));
+    MEASURE(cudaFreeHost(pinned));
+    MEASURE(cudaFree(memory));
+    MEASURE(cudaGetLastError());
+}
+
+} // namespace
+
+int main() {
+    dl_iterate_phdr(note_code, nullptr);
+    struct sigaction action{};
+    action.sa_sigaction = step;
+    action.sa_flags = SA_SIGINFO;
+    OK(sigaction(SIGTRAP, &action, nullptr));
+
+    // The process's first calls, a new thread's, and the first after a recovery.
+    make_calls();
+    std::thread(make_calls).join();
+    OK(relight_recover_with(RELIGHT_FORCE));
+    make_calls();
+
+    int version = 0;
+    OK(cudaRuntimeGetVersion(&version));
+    std::cout << "runtime " << version << ": " << total.visits << " visits, the longest of "
+              << total.longest << " instructions\n";
+    EXPECT(total.visits > 0, true);
+    EXPECT(unsafe_calls, 0);
+}
