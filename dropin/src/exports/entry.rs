@@ -23,12 +23,12 @@ macro_rules! entry {
             const ROW: Row = Row::new(Function::$name, Needs::$needs);
             // SAFETY: see the top of this file.
             unsafe {
-                let pass_on = || api::$name($($parameter),*);
+                let pass_on = move || api::$name($($parameter),*);
                 if matches!(ROW.needs, Needs::Query) && is_answered_quickly(&ROW, pass_on) {
                     return Code::SUCCESS;
                 }
                 let $real = |$($parameter: $type),*| cu!($name($($parameter),*));
-                dispatch(&ROW, &pass_on, &|$call| $handler)
+                dispatch(&ROW, &pass_on, &move |$call| $handler)
             }
         }
     };

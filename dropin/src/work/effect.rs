@@ -11,7 +11,7 @@ const PER_THREAD: usize = 2;
 pub type Ticket = u64;
 
 /// A stream, whichever way a call names it.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Stream {
     pub handle: usize,
     /// Whose default stream it is, if it is one.
@@ -56,6 +56,14 @@ impl Stream {
     /// Whether any thread can pass its handle to the driver.
     pub fn can_be_named(self) -> bool {
         ![0, PER_THREAD].contains(&self.handle)
+    }
+}
+
+/// One word is quicker to hash than three, and every launch looks its stream up.
+impl std::hash::Hash for Stream {
+    #[inline]
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        state.write_usize(self.handle ^ self.context ^ self.thread << 4);
     }
 }
 

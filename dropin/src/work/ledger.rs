@@ -22,33 +22,34 @@ pub struct Author {
     pub context: usize,
 }
 
+/// The fields that every launch uses come first, so that they share few cache lines.
 #[derive(Default)]
+#[repr(C)]
 pub(super) struct Queue {
-    pub context: usize,
     /// Whether it is not ordered with its context's default stream.
     is_independent: bool,
     /// The latest ticket of any kind, and the latest with a result that could be lost.
     latest: Ticket,
     pub work: Ticket,
-    pub finished: Ticket,
-    /// Each launch's kernel or graph.
-    launches: VecDeque<(Ticket, usize)>,
-    /// What the work may write. Up to the ticket `writes_anywhere` that is not known.
-    writes: VecDeque<(Ticket, Range<usize>)>,
-    writes_anywhere: Ticket,
+    /// The latest work that may change variables.
+    changed: Ticket,
     /// Each thread that has used the stream, with the ticket of its latest work.
     pub authors: Vec<(usize, Ticket)>,
+    /// Each launch's kernel or graph.
+    launches: VecDeque<(Ticket, usize)>,
+    /// Up to this ticket, it is not known what the work may write. `writes` has that of the rest.
+    writes_anywhere: Ticket,
+    writes: VecDeque<(Ticket, Range<usize>)>,
+    pub context: usize,
+    pub finished: Ticket,
+    /// The latest ticket that a save of the variables follows.
+    saved: Ticket,
     /// Once this stream has finished a ticket, another has finished the work that it waited for.
     awaited: Vec<(Ticket, Stream, Ticket)>,
     /// The unfinished events that have a time.
     timed: BTreeMap<Ticket, usize>,
     /// Since when the work up to a ticket has been polled in vain.
     polled: Option<(Ticket, Instant)>,
-    /// The latest work that may change variables, and the latest that a save of them follows.
-    changed: Ticket,
-    saved: Ticket,
-    /// For a default stream, `changed` over the streams that it is ordered with.
-    changed_beside: Ticket,
 }
 
 /// Where an event was last recorded.
@@ -72,6 +73,9 @@ pub struct Ledger {
     pub latest: Ticket,
     /// The latest ticket with a result that could be lost.
     pub(super) work: Ticket,
+    /// The latest work that may change variables and that a default stream is ordered with. With
+    /// several contexts it can be another's, which costs a needless save.
+    changed_in_order: Ticket,
 }
 
 pub(super) fn live_threads() -> WordSet<usize> {
@@ -126,24 +130,28 @@ impl Queue {
 }
 
 impl Ledger {
+    /// The queue of a stream that may be new. A context's default stream has one once any has.
     #[cold]
-    fn make_room_for(&mut self, stream: Stream) {
-        if !self.queues.contains_key(&stream) {
+    fn add_queue(&mut self, stream: Stream, context: usize) -> &mut Queue {
+        if stream.is_per_thread() && self.queues.len() >= CROWDED {
             let live = live_threads();
             let ended = self.queues.keys().filter(|stream| !live.contains(&stream.thread));
             ended.copied().collect::<Vec<_>>().into_iter().for_each(|it| self.forget_stream(it));
         }
+        let new = || Queue { context, ..Queue::default() };
+        self.queues.entry(Stream::legacy(context)).or_insert_with(new);
+        self.queues.entry(stream).or_insert_with(new)
     }
 
-    #[inline(always)]
     fn queue(&mut self, stream: Stream, context: usize) -> &mut Queue {
-        if stream.is_per_thread() && self.queues.len() >= CROWDED {
-            self.make_room_for(stream);
+        match self.queues.contains_key(&stream) {
+            true => self.queues.entry(stream).or_default(),
+            false => self.add_queue(stream, context),
         }
-        self.queues.entry(stream).or_insert_with(|| Queue { context, ..Queue::default() })
     }
 
     pub fn add_stream(&mut self, stream: Stream, context: usize, is_independent: bool) {
+        self.add_queue(Stream::legacy(context), context);
         self.queues.insert(stream, Queue { context, is_independent, ..Queue::default() });
     }
 
@@ -157,7 +165,10 @@ impl Ledger {
         self.latest += 1;
         self.work = self.latest;
         let ticket = self.latest;
-        let queue = self.queue(effect.stream, author.context);
+        let queue = match self.queues.get_mut(&effect.stream) {
+            Some(queue) => queue,
+            None => self.add_queue(effect.stream, author.context),
+        };
         (queue.latest, queue.work) = (ticket, ticket);
         queue.note_author(author.thread);
         queue.push_writes(effect.writes);
@@ -166,9 +177,8 @@ impl Ledger {
         }
         if changes_variables {
             queue.changed = ticket;
-            let (context, default) = (queue.context, Stream::legacy(queue.context));
-            if !queue.is_independent && effect.stream != default {
-                self.queue(default, context).changed_beside = ticket;
+            if !queue.is_independent {
+                self.changed_in_order = ticket;
             }
         }
         ticket
@@ -186,7 +196,8 @@ impl Ledger {
         let Some(own) = self.queues.get(&stream) else { return false };
         let default = self.queues.get(&Stream::legacy(own.context));
         let default = default.filter(|it| !own.is_independent && it.changed > it.saved);
-        own.changed.max(own.changed_beside).max(default.map_or(0, |it| it.changed)) > own.saved
+        let beside = if stream == Stream::legacy(own.context) { self.changed_in_order } else { 0 };
+        own.changed.max(beside).max(default.map_or(0, |it| it.changed)) > own.saved
     }
 
     /// The streams of a context whose own work has such changes.
@@ -349,6 +360,7 @@ impl Ledger {
     pub fn clear(&mut self) {
         self.events.clear();
         self.to_time.clear();
+        self.changed_in_order = 0;
         for queue in self.queues.values_mut() {
             let Queue { context, is_independent, .. } = *queue;
             *queue = Queue { context, is_independent, ..Queue::default() };
