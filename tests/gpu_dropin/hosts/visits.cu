@@ -1,6 +1,6 @@
 // Single-steps calls of the runtime API, and measures each visit that they pay the driver without
-// passing the drop-in's gate. A recovery waits for such a visit only if it is brief and never
-// sleeps. This needs x86-64, and can be linked with any version of the runtime.
+// passing the drop-in's gate. A recovery notices such a visit unless it sleeps, or goes on for
+// long without touching the driver's data. This needs x86-64, and can be linked with any version of the runtime.
 #include "expect.h"
 
 #include <algorithm>
@@ -9,8 +9,11 @@
 #include <cstdint>
 #include <cstring>
 #include <link.h>
+#include <linux/futex.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <thread>
+#include <unistd.h>
 #include <vector>
 
 asm(".text\nlanding: int3");
@@ -21,6 +24,8 @@ namespace {
 constexpr greg_t TRAP_FLAG = 0x100;
 // Even at one instruction in 5 ns, so many fit into the turn that a recovery gives each thread.
 constexpr long MOST_INSTRUCTIONS = 100000;
+// After this many, the driver's data is closed in order to see its next use.
+constexpr long UNWATCHED_INSTRUCTIONS = 5000;
 
 struct Segment {
     greg_t start;
@@ -39,26 +44,76 @@ struct Tally {
 struct Trace {
     // Where the present visit's return address lies, or zero.
     greg_t visit;
+    // Since the visit began, or was last seen to touch the driver's data.
     long instructions;
     greg_t resume;
+    greg_t entry;
 } trace;
+
+thread_local bool is_traced;
+Segment data;
+bool is_closed;
+
+// Finds the writable pages of the object whose code the present visit began in.
+int find_data(dl_phdr_info *object, size_t, void *) {
+    bool is_driver = false;
+    for (const auto *it = object->dlpi_phdr; it < object->dlpi_phdr + object->dlpi_phnum; ++it) {
+        const auto start = static_cast<greg_t>(object->dlpi_addr + it->p_vaddr);
+        const Segment segment{start & -getpagesize(), start + static_cast<greg_t>(it->p_memsz)};
+        if (it->p_type == PT_LOAD) {
+            is_driver = is_driver || segment.holds(trace.entry);
+            data = (it->p_flags & PF_W) != 0 ? segment : data;
+        }
+    }
+    return is_driver ? 1 : 0;
+}
+
+void set_closed(bool wanted) {
+    if (wanted != is_closed) {
+        is_closed = wanted;
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        OK(mprotect(reinterpret_cast<void *>(data.start), data.end - data.start,
+                    wanted ? PROT_NONE : PROT_READ | PROT_WRITE));
+    }
+}
+
+void note_touch(int, siginfo_t *fault, void *) {
+    EXPECT(data.holds(reinterpret_cast<greg_t>(fault->si_addr)), true);
+    trace.instructions = is_traced ? 0 : trace.instructions;
+    set_closed(false);
+}
 
 // Lets the function whose return address is at `slot` run at full speed.
 void skip(greg_t *registers, greg_t slot) {
     auto *return_address = reinterpret_cast<greg_t *>(slot); // NOLINT(performance-no-int-to-ptr)
-    trace = {0, 0, *return_address};
+    trace = {0, 0, *return_address, 0};
     *return_address = reinterpret_cast<greg_t>(landing);
     registers[REG_EFL] &= ~TRAP_FLAG;
 }
 
 bool may_sleep(const greg_t *registers) {
-    const auto *next = reinterpret_cast<void *>(registers[REG_RIP]); // NOLINT(performance-no-int-to-ptr)
     // A recovery counts a thread that waits for a file or for memory as running.
     const std::array<greg_t, 12> instant{SYS_getpid, SYS_gettid,     SYS_clock_gettime, SYS_openat,
                                          SYS_fstat,  SYS_newfstatat, SYS_read,          SYS_lseek,
                                          SYS_close,  SYS_mmap,       SYS_munmap,        SYS_brk};
-    return std::memcmp(next, "\x0f\x05", 2) == 0 &&
-           std::find(instant.begin(), instant.end(), registers[REG_RAX]) == instant.end();
+    const greg_t call = registers[REG_RAX];
+    const bool wakes = call == SYS_futex && (registers[REG_RSI] & FUTEX_CMD_MASK) == FUTEX_WAKE;
+    return !wakes && std::find(instant.begin(), instant.end(), call) == instant.end();
+}
+
+void step_within_visit(greg_t *registers) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    const auto *next = reinterpret_cast<void *>(registers[REG_RIP]);
+    const bool is_system_call = std::memcmp(next, "\x0f\x05", 2) == 0;
+    tally.longest = std::max(tally.longest, ++trace.instructions);
+    if (is_system_call && may_sleep(registers)) {
+        tally.system_call = registers[REG_RAX];
+    }
+    const bool is_unsafe = tally.system_call >= 0 || tally.longest > MOST_INSTRUCTIONS;
+    set_closed(!is_unsafe && !is_system_call && trace.instructions > UNWATCHED_INSTRUCTIONS);
+    if (is_unsafe) {
+        skip(registers, trace.visit);
+    }
 }
 
 void step(int, siginfo_t *, void *context) {
@@ -68,19 +123,16 @@ void step(int, siginfo_t *, void *context) {
         registers[REG_RIP] = trace.resume;
         registers[REG_EFL] |= TRAP_FLAG;
     } else if (trace.visit != 0 && stack <= trace.visit) {
-        tally.longest = std::max(tally.longest, ++trace.instructions);
-        if (may_sleep(registers)) {
-            tally.system_call = registers[REG_RAX];
-        }
-        if (may_sleep(registers) || trace.instructions > MOST_INSTRUCTIONS) {
-            skip(registers, trace.visit);
-        }
-    } else if (drop_in.holds(at)) {
+        step_within_visit(registers);
+    } else if (set_closed(false); drop_in.holds(at)) {
         skip(registers, stack);
     } else {
         const bool is_driver =
             std::none_of(loaded.begin(), loaded.end(), [at](auto it) { return it.holds(at); });
-        trace = {is_driver ? stack : 0, 0, 0};
+        trace = {is_driver ? stack : 0, 0, 0, at};
+        if (is_driver && data.start == 0) {
+            dl_iterate_phdr(find_data, nullptr);
+        }
         tally.visits += is_driver ? 1 : 0;
     }
 }
@@ -107,12 +159,14 @@ int unsafe_calls;
 
 template <typename Call> void measure(const char *name, Call call) {
     tally = {0, 0, -1};
+    is_traced = true;
     set_stepping(true);
     const cudaError_t code = call();
     set_stepping(false);
+    is_traced = false;
     if (tally.system_call >= 0 || tally.longest > MOST_INSTRUCTIONS || code != cudaSuccess) {
-        std::cerr << name << " gives " << code << ", with a visit of " << tally.longest
-                  << " instructions and system call " << tally.system_call << '\n';
+        std::cerr << name << " gives " << code << ", with " << tally.longest
+                  << " unnoticed instructions and system call " << tally.system_call << '\n';
         ++unsafe_calls;
     }
     total = {total.visits + tally.visits, std::max(total.longest, tally.longest), 0};
@@ -174,17 +228,22 @@ int main() {
     action.sa_sigaction = step;
     action.sa_flags = SA_SIGINFO;
     OK(sigaction(SIGTRAP, &action, nullptr));
+    action.sa_sigaction = note_touch;
+    OK(sigaction(SIGSEGV, &action, nullptr));
 
     // The process's first calls, a new thread's, and the first after a recovery.
     make_calls();
     std::thread(make_calls).join();
-    OK(relight_recover_with(RELIGHT_FORCE));
-    make_calls();
-
     int version = 0;
     OK(cudaRuntimeGetVersion(&version));
-    std::cout << "runtime " << version << ": " << total.visits << " visits, the longest of "
-              << total.longest << " instructions\n";
+    // Older runtimes load modules without passing the gate, so those are not carried.
+    if (version >= 12000) {
+        OK(relight_recover_with(RELIGHT_FORCE));
+        make_calls();
+    }
+
+    std::cout << "runtime " << version << ": " << total.visits << " visits, with at most "
+              << total.longest << " unnoticed instructions in a row\n";
     EXPECT(total.visits > 0, true);
     EXPECT(unsafe_calls, 0);
 }
