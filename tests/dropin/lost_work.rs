@@ -101,3 +101,38 @@ pub fn a_frameworks_watchdog_gets_no_error_before_or_after_the_recovery() {
     recover();
     assert_eq!([watchdog.run(query), Worker::new(context).run(query)], [0, 702]);
 }
+
+pub fn a_wait_for_an_event_is_lost_only_with_the_work_before_that() {
+    let (context, kit) = (primary(), Kit::new());
+    let [on_finished, on_lost, on_destroyed] = [(); 3].map(|()| Worker::new(context));
+    let wait_for = |event: usize| {
+        move || {
+            let stream = made!(cuStreamCreate(1));
+            cu!(cuStreamWaitEvent(stream, event, 0));
+        }
+    };
+    let (stream, event) = (made!(cuStreamCreate(1)), made!(cuEventCreate(0)));
+    launch(kit.put, stream, &[kit.cell, 1]);
+    cu!(cuEventRecord(event, stream));
+    on_finished.run(wait_for(event));
+    cu!(cuStreamSynchronize(stream));
+    let [lost, destroyed] = [(); 2].map(|()| Lost::queue(kit, made!(cuStreamCreate(1))));
+    on_lost.run(wait_for(lost.event));
+    on_destroyed.run(wait_for(destroyed.event));
+    cu!(cuStreamDestroy_v2(destroyed.stream));
+    kill_and_recover();
+    let ask = move || code!(cuStreamSynchronize(stream));
+    assert_eq!([on_finished, on_lost, on_destroyed].map(|it| it.run(ask)), [0, 702, 702]);
+}
+
+/// JAX reads results on threads and streams of its own, and gives up after one error.
+pub fn a_kernel_without_arguments_spoils_only_variables() {
+    let (context, kit) = (primary(), Kit::new());
+    let count = made!(cuModuleGetFunction(kit.module, c"work_count"));
+    let variable = made!(cuModuleGetGlobal_v2(0, kit.module, c"work_counter"));
+    let [first, second] = [(); 2].map(|()| Worker::new(context));
+    let read = |from: usize| move || code!(cuMemcpyDtoH_v2(&mut 0u32, from, 4));
+    cu!(cuLaunchKernel(count, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0));
+    kill_and_recover();
+    assert_eq!([first.run(read(kit.cell)), second.run(read(variable))], [0, 702]);
+}

@@ -39,6 +39,8 @@ pub const TESTS: &[Test] = tests![
     lost_work::every_question_fails_once_for_its_author_and_for_others,
     lost_work::later_work_or_a_destroyed_stream_hides_nothing,
     lost_work::a_thread_that_depends_on_none_of_it_is_not_told,
+    lost_work::a_wait_for_an_event_is_lost_only_with_the_work_before_that,
+    lost_work::a_kernel_without_arguments_spoils_only_variables,
     lost_work::a_frameworks_watchdog_gets_no_error_before_or_after_the_recovery,
     differential::each_read_gives_the_plain_runs_value_or_an_error,
 ];

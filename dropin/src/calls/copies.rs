@@ -6,7 +6,6 @@ use crate::carried::memory::store::ADDRESSES;
 use crate::driver::types::*;
 use crate::driver::{Outcome, api};
 use crate::work::effect::{ANYWHERE, Effect};
-use crate::work::notices::Question;
 use crate::work::tracker;
 use relight_sys::types::{CU_MEMORYTYPE_DEVICE, Side2D};
 use std::ops::Range;
@@ -49,7 +48,7 @@ pub fn to_host(call: &Call, stream: Option<CUstream>, from: CUdeviceptr, bytes: 
     if stream.is_some() || bytes == 0 {
         return queue(call, stream.unwrap_or(0), &reads, &[]);
     }
-    tracker::tell(call.local, Question::Memory(call.stream(0), &reads))?;
+    tracker::tell(call.local, queueing::question_of(call.stream(0), &reads))?;
     waits::finishing(call, call.stream(0))
 }
 

@@ -114,14 +114,13 @@ unsafe fn new_kernel(
 ) -> Outcome<Option<std::sync::Arc<parameters::Layout>>> {
     let (kernel, mut layout) = (effect.launched, None);
     first_launch(call, effect.stream, kernel, &[kernel], || {
-        let is_of_use = !(kernel == 0 || passed.list.is_null() && passed.extra.is_null());
+        let are_unseen = passed.list.is_null() && passed.extra.is_null();
         // SAFETY: passed on to the caller.
         let addresses = unsafe {
-            layout = is_of_use.then(|| parameters::layout_of(kernel).ok()).flatten();
-            layout
-                .as_ref()
-                .filter(|_| !threads::is_alone())
-                .map(|it| passed.each(it).flat_map(addresses_in).collect::<Vec<_>>())
+            let found = (kernel != 0).then(|| parameters::layout_of(kernel).ok()).flatten();
+            layout = found.filter(|it| it.is_empty() || !are_unseen);
+            let of_use = layout.as_ref().filter(|_| !threads::is_alone());
+            of_use.map(|it| passed.each(it).flat_map(addresses_in).collect::<Vec<_>>())
         };
         launch(call, &Effect { writes: addresses.as_deref().unwrap_or(ANYWHERE), ..effect })
             .map(drop)
@@ -192,11 +191,11 @@ pub fn callback(
     let before = tracker::lock().ledger.latest;
     queueing::prepare_to_show(call, &effect)?;
     let mut tracker = tracker::lock();
-    let is_next = tracker.ledger.latest == before;
+    let is_saved = !(copies::exist() && tracker.ledger.needs_saving(effect.stream));
     let ticket = tracker.ledger.add(&effect, tracker::author(call.local), false);
     drop(tracker);
     // Work that another thread has queued meanwhile may have changed variables since their save.
-    let after = Span::Stream(effect.stream, if is_next { ticket } else { before });
+    let after = Span::Stream(effect.stream, if is_saved { ticket } else { before });
     let stream = takes_code.then_some(handle);
     let (stand_in, number) =
         callbacks::add(Callback { function: function.0, data: data.0, stream, after });

@@ -5,18 +5,24 @@ use super::captures;
 use crate::carried::progress;
 use crate::carried::variables::copies;
 use crate::driver::Outcome;
-use crate::work::effect::{ANYWHERE, Effect, Ticket};
+use crate::work::effect::{ANYWHERE, Effect, Stream, Ticket};
 use crate::work::notices::Question;
 use crate::work::tracker;
+use std::ops::Range;
+
+/// What the host learns when `stream` shows it this memory.
+pub fn question_of(stream: Stream, reads: &[Range<usize>]) -> Question<'_> {
+    // A kernel can write a variable that its arguments do not name.
+    match reads == ANYWHERE || reads.iter().any(copies::are_in) {
+        true => Question::Stream(stream),
+        false => Question::Memory(stream, reads),
+    }
+}
 
 /// Fails if `effect` would show the host lost work. Otherwise the variables are saved before it,
 /// since the host may take what it sees to mean that the stream's work is done.
 pub fn prepare_to_show(call: &Call, effect: &Effect<'_>) -> Outcome {
-    let question = match effect.reads {
-        reads if reads == ANYWHERE => Question::Stream(effect.stream),
-        reads => Question::Memory(effect.stream, reads),
-    };
-    tracker::tell(call.local, question)?;
+    tracker::tell(call.local, question_of(effect.stream, effect.reads))?;
     // SAFETY: the stream is the program's, and is not capturing.
     unsafe { progress::save(effect.stream) }.map(drop)
 }

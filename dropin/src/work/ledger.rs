@@ -33,6 +33,8 @@ pub(super) struct Queue {
     pub work: Ticket,
     /// The latest work that may change variables.
     changed: Ticket,
+    /// The latest work that is more than a wait in `awaited`.
+    substance: Ticket,
     /// Each thread that has used the stream, with the ticket of its latest work.
     pub authors: Vec<(usize, Ticket)>,
     /// Each launch's kernel or graph.
@@ -169,7 +171,7 @@ impl Ledger {
             Some(queue) => queue,
             None => self.add_queue(effect.stream, author.context),
         };
-        (queue.latest, queue.work) = (ticket, ticket);
+        (queue.latest, queue.work, queue.substance) = (ticket, ticket, ticket);
         queue.note_author(author.thread);
         queue.push_writes(effect.writes);
         if effect.launched != 0 {
@@ -253,15 +255,32 @@ impl Ledger {
     /// Notes that `stream` waits for `event`, and so depends on the work before that.
     pub fn await_event(&mut self, stream: Stream, author: Author, event: usize) {
         let Some(event) = self.event(event) else { return };
+        let substance = self.queue(stream, author.context).substance;
         let own = match self.is_behind_work(&event) {
             true => self.add(&Effect::on(stream), author, false),
             false => self.mark(stream, author.context),
         };
         if let (Span::Stream(other, theirs), true) = (event.span, event.ends_span) {
-            let awaited = &mut self.queue(stream, author.context).awaited;
-            awaited.retain(|known| known.1 != other || known.2 > theirs);
-            awaited.truncate(CROWDED);
-            awaited.push((own, other, theirs));
+            let queue = self.queue(stream, author.context);
+            queue.awaited.retain(|known| known.1 != other || known.2 > theirs);
+            queue.substance = if queue.awaited.len() > CROWDED { own } else { substance };
+            queue.awaited.truncate(CROWDED);
+            queue.awaited.push((own, other, theirs));
+        }
+    }
+
+    /// Finishes each stream that has nothing left but waits for work that has finished. A fault takes
+    /// nothing from such a stream.
+    pub(super) fn finish_idle_waits(&mut self) {
+        loop {
+            let is_over = |&(_, other, theirs): &(Ticket, Stream, Ticket)| {
+                self.queues.get(&other).is_none_or(|it| it.finished >= theirs.min(it.work))
+            };
+            let idle = self.queues.iter().find(|(_, it)| {
+                (it.substance..it.work).contains(&it.finished) && it.awaited.iter().all(is_over)
+            });
+            let Some((&stream, queue)) = idle else { return };
+            self.finish(Span::Stream(stream, queue.work));
         }
     }
 
@@ -341,12 +360,14 @@ impl Ledger {
         queue.timed.extend(old.timed);
         queue.latest = if old.latest > old.finished { ticket } else { queue.latest };
         if old.work > old.finished {
-            queue.work = ticket;
+            (queue.work, queue.substance) = (ticket, ticket);
             queue.changed = if old.changed > old.saved { ticket } else { queue.changed };
             queue.push_writes(&writes);
             old.launches.into_iter().for_each(|(_, launched)| queue.push_launch(launched));
             let authors = old.authors.into_iter().filter(|author| author.1 > old.finished);
             authors.for_each(|(thread, _)| queue.note_author(thread));
+            let awaits_it = |queue: &&mut Queue| queue.awaited.iter().any(|it| it.1 == stream);
+            self.queues.values_mut().filter(awaits_it).for_each(|it| it.substance = it.work);
         }
     }
 

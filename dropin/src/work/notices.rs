@@ -89,6 +89,7 @@ impl Notices {
 
     /// Notes that the work which nobody has seen finish is lost, with `code`.
     pub fn lose(&mut self, ledger: &mut Ledger, code: Code, threads: &Threads) {
+        ledger.finish_idle_waits();
         ledger.latest += 1;
         let loss = Loss { ticket: ledger.latest, code };
         self.latest = loss.ticket;

@@ -149,7 +149,9 @@ impl Call<'_> {
     ) -> Outcome {
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
         let found = *self.module(module)?.1.get(&*name).ok_or(Code::NOT_FOUND)?;
-        unsafe { address.put(found.0).and(bytes.put(found.1)) }
+        // Either result may be left out.
+        let _ = unsafe { (address.put(found.0), bytes.put(found.1)) };
+        Ok(())
     }
 
     pub unsafe fn cuFuncGetAttribute(
