@@ -85,7 +85,7 @@ def recover(*, accept_loss: bool = False, force: bool = False) -> Report:
     """Waits for the GPU, and if it has a fault brings back the handles and the memory.
 
     `accept_loss` goes on though something is alive that cannot be brought back, and `force`
-    restarts the driver even if nothing is wrong. Meanwhile no other thread may begin GPU work.
+    restarts the driver even if nothing is wrong. Other threads' CUDA calls wait meanwhile.
 
     Raises:
         RecoveryError: it did not work. The memory is still held.

@@ -1,6 +1,6 @@
 //! The drop-in driver on hardware: `cargo test --release --test gpu_dropin`.
 //!
-//! It causes about 90 kernel faults and 30 kills, and no kernel runs for over 4 s. It prints its
+//! It causes well over 100 faults and kills, and no kernel runs for over 4 s. It prints its
 //! figures. A test is skipped where its compiler or its framework is not installed.
 
 #[path = "../common/mod.rs"]
