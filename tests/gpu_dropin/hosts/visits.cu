@@ -16,22 +16,30 @@
 #include <unistd.h>
 #include <vector>
 
-asm(".text\nlanding: int3");
+// A function that is skipped returns here, which starts the stepping again.
+asm(".text\nlanding: int3"); // NOLINT(portability-no-assembler)
 extern "C" char landing[];
 
 namespace {
 
-constexpr greg_t TRAP_FLAG = 0x100;
+using Word = unsigned long long;
+
+constexpr Word TRAP_FLAG = 0x100;
 // Even at one instruction in 5 ns, so many fit into the turn that a recovery gives each thread.
 constexpr long MOST_INSTRUCTIONS = 100000;
 // After this many, the driver's data is closed in order to see its next use.
 constexpr long UNWATCHED_INSTRUCTIONS = 5000;
 
 struct Segment {
-    greg_t start;
-    greg_t end;
-    bool holds(greg_t address) const { return start <= address && address < end; }
+    Word start;
+    Word end;
+    bool holds(Word address) const { return start <= address && address < end; }
 };
+
+Segment pages_of(const dl_phdr_info *object, const Elf64_Phdr *header) {
+    const Word start = header->p_vaddr + Word{object->dlpi_addr};
+    return {start - (start % getpagesize()), start + header->p_memsz};
+}
 
 // The driver is loaded later than these, so all other code is the driver's.
 std::vector<Segment> loaded;
@@ -43,11 +51,11 @@ struct Tally {
 
 struct Trace {
     // Where the present visit's return address lies, or zero.
-    greg_t visit;
+    Word visit;
     // Since the visit began, or was last seen to touch the driver's data.
     long instructions;
-    greg_t resume;
-    greg_t entry;
+    Word resume;
+    Word entry;
 } trace;
 
 thread_local bool is_traced;
@@ -58,8 +66,7 @@ bool is_closed;
 int find_data(dl_phdr_info *object, size_t, void *) {
     bool is_driver = false;
     for (const auto *it = object->dlpi_phdr; it < object->dlpi_phdr + object->dlpi_phnum; ++it) {
-        const auto start = static_cast<greg_t>(object->dlpi_addr + it->p_vaddr);
-        const Segment segment{start & -getpagesize(), start + static_cast<greg_t>(it->p_memsz)};
+        const Segment segment = pages_of(object, it);
         if (it->p_type == PT_LOAD) {
             is_driver = is_driver || segment.holds(trace.entry);
             data = (it->p_flags & PF_W) != 0 ? segment : data;
@@ -78,36 +85,36 @@ void set_closed(bool wanted) {
 }
 
 void note_touch(int, siginfo_t *fault, void *) {
-    EXPECT(data.holds(reinterpret_cast<greg_t>(fault->si_addr)), true);
+    EXPECT(data.holds(reinterpret_cast<Word>(fault->si_addr)), true);
     trace.instructions = is_traced ? 0 : trace.instructions;
     set_closed(false);
 }
 
 // Lets the function whose return address is at `slot` run at full speed.
-void skip(greg_t *registers, greg_t slot) {
-    auto *return_address = reinterpret_cast<greg_t *>(slot); // NOLINT(performance-no-int-to-ptr)
+void skip(Word *registers, Word slot) {
+    auto *return_address = reinterpret_cast<Word *>(slot); // NOLINT(performance-no-int-to-ptr)
     trace = {0, 0, *return_address, 0};
-    *return_address = reinterpret_cast<greg_t>(landing);
+    *return_address = reinterpret_cast<Word>(landing);
     registers[REG_EFL] &= ~TRAP_FLAG;
 }
 
-bool may_sleep(const greg_t *registers) {
+bool may_sleep(const Word *registers) {
     // A recovery counts a thread that waits for a file or for memory as running.
-    const std::array<greg_t, 12> instant{SYS_getpid, SYS_gettid,     SYS_clock_gettime, SYS_openat,
-                                         SYS_fstat,  SYS_newfstatat, SYS_read,          SYS_lseek,
-                                         SYS_close,  SYS_mmap,       SYS_munmap,        SYS_brk};
-    const greg_t call = registers[REG_RAX];
-    const bool wakes = call == SYS_futex && (registers[REG_RSI] & FUTEX_CMD_MASK) == FUTEX_WAKE;
+    const std::array<Word, 12> instant{SYS_getpid, SYS_gettid,     SYS_clock_gettime, SYS_openat,
+                                       SYS_fstat,  SYS_newfstatat, SYS_read,          SYS_lseek,
+                                       SYS_close,  SYS_mmap,       SYS_munmap,        SYS_brk};
+    const Word call = registers[REG_RAX];
+    const bool wakes = call == SYS_futex && registers[REG_RSI] % FUTEX_PRIVATE_FLAG == FUTEX_WAKE;
     return !wakes && std::find(instant.begin(), instant.end(), call) == instant.end();
 }
 
-void step_within_visit(greg_t *registers) {
+void step_within_visit(Word *registers) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     const auto *next = reinterpret_cast<void *>(registers[REG_RIP]);
     const bool is_system_call = std::memcmp(next, "\x0f\x05", 2) == 0;
     tally.longest = std::max(tally.longest, ++trace.instructions);
     if (is_system_call && may_sleep(registers)) {
-        tally.system_call = registers[REG_RAX];
+        tally.system_call = static_cast<long>(registers[REG_RAX]);
     }
     const bool is_unsafe = tally.system_call >= 0 || tally.longest > MOST_INSTRUCTIONS;
     set_closed(!is_unsafe && !is_system_call && trace.instructions > UNWATCHED_INSTRUCTIONS);
@@ -117,9 +124,9 @@ void step_within_visit(greg_t *registers) {
 }
 
 void step(int, siginfo_t *, void *context) {
-    greg_t *registers = static_cast<ucontext_t *>(context)->uc_mcontext.gregs;
-    const greg_t at = registers[REG_RIP], stack = registers[REG_RSP];
-    if (at == reinterpret_cast<greg_t>(landing) + 1) {
+    auto *registers = reinterpret_cast<Word *>(static_cast<ucontext_t *>(context)->uc_mcontext.gregs);
+    const Word at = registers[REG_RIP], stack = registers[REG_RSP];
+    if (at == reinterpret_cast<Word>(landing) + 1) {
         registers[REG_RIP] = trace.resume;
         registers[REG_EFL] |= TRAP_FLAG;
     } else if (trace.visit != 0 && stack <= trace.visit) {
@@ -139,11 +146,10 @@ void step(int, siginfo_t *, void *context) {
 
 int note_code(dl_phdr_info *object, size_t, void *) {
     for (const auto *it = object->dlpi_phdr; it < object->dlpi_phdr + object->dlpi_phnum; ++it) {
-        const auto start = static_cast<greg_t>(object->dlpi_addr + it->p_vaddr);
-        const Segment segment{start, start + static_cast<greg_t>(it->p_memsz)};
+        const Segment segment = pages_of(object, it);
         if (it->p_type == PT_LOAD && (it->p_flags & PF_X) != 0) {
             loaded.push_back(segment);
-            drop_in = segment.holds(reinterpret_cast<greg_t>(&relight_health)) ? segment : drop_in;
+            drop_in = segment.holds(reinterpret_cast<Word>(&relight_health)) ? segment : drop_in;
         }
     }
     return 0;
