@@ -8,7 +8,7 @@
         with relight.guard(timeout=5):
             out = model(batch)
     except relight.KernelFault as fault:
-        print(fault.suspects)
+        print(fault)
 
 Importing this package loads nothing and changes nothing.
 
@@ -19,6 +19,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+from ._culprit import Culprit
 from ._dropin import enable
 from ._errors import Error, KernelFault, KernelTimeout, RecoveryError
 from ._guard import guard, recover
@@ -26,6 +27,7 @@ from ._protect import changed, protect, unprotect
 from ._report import Report
 
 __all__ = [
+    "Culprit",
     "Error",
     "KernelFault",
     "KernelTimeout",

@@ -3,8 +3,9 @@
 import itertools
 import sys
 import threading
+import time
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import _interrupt, _recovery
 from ._dropin import library
@@ -39,13 +40,15 @@ def _runner() -> object:
 
 
 class Block:
-    def __init__(self, timeout: float | None = None) -> None:
-        self._timeout = timeout
+    def __init__(self, timeout: float | None = None, precise: bool = False) -> None:
+        self._timeout, self._precise = timeout, precise
         self._number = next(_numbers)
         self.runner = _runner()
         self._thread = threading.current_thread()
         # The block of a call of `recover` is opened, but never begins.
         self._has_begun = False
+        # When it began, and what its launches have as their task.
+        self._began_at = self._task = 0
         # In a task: the blocks around it that others run, and whether those others have run since.
         self._hosts: list[Block] = []
         self._company: Watch | None = None
@@ -59,6 +62,8 @@ class Block:
         outer, self._has_begun = around(), True
         self.open()
         try:
+            if self._precise:
+                library().relight_guard_make_precise(self._number)
             for block in outer:
                 if block._expiry:
                     raise block._expired(block._expiry, earlier=True)
@@ -66,7 +71,9 @@ class Block:
                 self._report_earlier(recover(), outer)
             _interrupt.raise_if_put_off()
             self._start_limit()
+            self._began_at = time.monotonic_ns()
             if self.runner is not self._thread:
+                self._task = library().relight_guard_task()
                 self._watch_for_company()
         except BaseException:
             self.close()
@@ -131,7 +138,27 @@ class Block:
             found = _exception(*self._loss)
         else:
             return
+        found._is_own = self.has_launched(found.report)
         raise found from error
+
+    def has_launched(self, report: Report) -> bool | None:
+        """Whether the culprit came from this block, or None if that is not known.
+
+        Without a certain culprit it is still known, if the running launches all agree.
+        """
+        blame = report.details["blame"]
+        launches = [blame["culprit"]] if blame["culprit"] else blame["running"]
+        answers = {self._is_launcher(launch["launcher"]) for launch in launches}
+        return answers.pop() if len(answers) == 1 else None
+
+    def _is_launcher(self, launcher: dict[str, Any] | None) -> bool | None:
+        if not launcher or not launcher["thread"]:
+            return None
+        if launcher["thread"] != self._thread.ident or launcher["nanoseconds"] < self._began_at:
+            return False
+        if self.runner is self._thread:
+            return True
+        return bool(launcher["task"] == self._task) if self._task else None
 
     def _expired(self, report: Report, earlier: bool = False) -> KernelTimeout:
         note = f"The guard with timeout={self._timeout} has run out, so leave its block."
@@ -193,7 +220,9 @@ def is_for_interrupt(report: Report) -> bool:
     return bool(report.code == _LAUNCH_TIMEOUT and report.details["fault"]["call"] == "Ctrl-C")
 
 
-def _exception(report: Report, note: str = "", earlier: bool = False) -> Error:
+def _exception(
+    report: Report, note: str = "", earlier: bool = False
+) -> KernelFault | KernelTimeout:
     is_timeout = report.code == _LAUNCH_TIMEOUT and not is_for_interrupt(report)
     text = str(report)
     if report.outcome != "recovered":

@@ -15,6 +15,8 @@ _RUN_IT = "start the program with `python -m relight run -- python ...`"
 # Each function's result, and then its arguments. dropin/src/exports/ describes them.
 _FUNCTIONS = {
     "relight_guard_open": (c_bool, c_uint64, c_uint64),
+    "relight_guard_make_precise": (None, c_uint64),
+    "relight_guard_task": (c_uint64,),
     "relight_guard_has_killed": (c_bool, c_uint64),
     "relight_guard_close": (c_bool, c_uint64),
     "relight_guard_wait": (c_uint,),
@@ -71,7 +73,8 @@ def _declare(found: ctypes.CDLL) -> ctypes.CDLL:
             "relight.enable() or `%load_ext relight` before `import torch` and other GPU "
             f"libraries, or {_RUN_IT}"
         )
-    if not hasattr(found, "relight_guard_version") or found.relight_guard_version() != _VERSION:
+    has_all = all(hasattr(found, name) for name in (*_FUNCTIONS, "relight_guard_version"))
+    if not has_all or found.relight_guard_version() != _VERSION:
         raise Error(f"the drop-in driver of another version of relight is loaded; {_RUN_IT}")
     for name, (result, *arguments) in _FUNCTIONS.items():
         function = getattr(found, name)

@@ -1,5 +1,6 @@
 """The package's exceptions."""
 
+from ._culprit import Culprit
 from ._report import Report
 
 
@@ -17,11 +18,18 @@ class _Reported(Error):
         super().__init__(message, report, earlier)
         self.report = report
         self.earlier = earlier
+        # Whether the block that raises this launched the culprit, or None if that is not known.
+        self._is_own: bool | None = None
 
     @property
     def suspects(self) -> tuple[str, ...]:
-        """The kernels that nobody had seen finish, the latest last."""
+        """The kernels that may have been running, the latest last."""
         return self.report.suspects
+
+    @property
+    def culprit(self) -> Culprit | None:
+        """The launch that faulted or hung, if that is certain."""
+        return self.report.culprit
 
     def __str__(self) -> str:
         return str(self.args[0])

@@ -26,17 +26,21 @@ class guard:
 
     `timeout` is how many seconds the block may spend waiting for the GPU, in all. Time on the CPU,
     such as compiling, does not count.
+
+    `precise` finds the one launch that faults or hangs, with its Python stack and its arguments, and
+    gives it as the exception's `culprit`. It costs a few microseconds for each launch of any thread.
     """
 
-    def __init__(self, timeout: float | None = None) -> None:
+    def __init__(self, timeout: float | None = None, precise: bool = False) -> None:
         if callable(timeout):
             raise TypeError("relight.guard needs parentheses; write @relight.guard()")
         self._timeout = checked_timeout(timeout)
+        self._precise = bool(precise)
         self._blocks: list[Block] = []
 
     @_interrupt.uninterrupted
     def __enter__(self) -> None:
-        block = Block(self._timeout)
+        block = Block(self._timeout, self._precise)
         block.begin()
         self._blocks.append(block)
 

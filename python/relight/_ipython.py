@@ -29,7 +29,7 @@ def _before_cell(cell: Any) -> None:
     # The cell runs whatever happens here, so after an earlier fault it still needs its guard.
     for _ in range(2):
         try:
-            opened = guard()
+            opened = guard(precise=True)
             opened.__enter__()
         except (KernelFault, KernelTimeout) as earlier:
             _say(f"before this cell, {earlier.report}")

@@ -64,6 +64,17 @@ def changed_after_recovery() -> list[str] | None:
     return labels if _protected else None
 
 
+def locations() -> dict[str, _arrays.Span]:
+    """Where each protected tensor is now, as far as that can be found."""
+    spans = {}
+    for name, (value, _) in list(_protected.items()):
+        # A library's error must not hide the recovery's report.
+        with suppress(Exception):
+            for label, array in _leaves.find(name, value)[0].items():
+                spans[label] = _arrays.locate(label, array)
+    return spans
+
+
 def _first_digests(name: str, value: object) -> _Digests:
     """Covers every GPU array in `value`, or raises."""
     arrays, others = _leaves.find(name, value)

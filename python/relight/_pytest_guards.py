@@ -24,7 +24,7 @@ def _guarded(timeout: float | None, session: pytest.Session) -> Iterator[None]:
             # The second guard finds that the first has recovered.
             for _ in range(2):
                 try:
-                    stack.enter_context(guard(timeout))
+                    stack.enter_context(guard(timeout, precise=True))
                     break
                 except Error as error:
                     earlier = earlier or error

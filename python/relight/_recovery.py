@@ -19,13 +19,14 @@ def run(flags: int) -> Report:
     """Recovers if there is a fault, and raises `RecoveryError` if that does not work."""
     has_failed = library().relight_guard_recover(flags) != 0
     details, headline = json.loads(_report(_JSON)), _report(_TEXT).partition("\n")[0]
-    changed = None
+    changed = tensors = None
     if details["outcome"] == "recovered":
         # The runtime keeps this thread's last error, and would blame the next launch for it.
         for runtime in filter(None, map(if_loaded, _RUNTIMES)):
             runtime.cudaGetLastError()
         changed = _protect.changed_after_recovery()
-    report = make_report(details, headline, changed)
+        tensors = _protect.locations() if details["blame"]["culprit"] else None
+    report = make_report(details, headline, changed, tensors)
     if has_failed:
         raise RecoveryError(str(report), report)
     return report

@@ -20,9 +20,10 @@ def test_a_cell_that_faults_fails_with_a_few_plain_lines(run):
     ]:
         cell = run(code)
         assert cell.error == error
-        assert cell.stderr.startswith("relight: recovered from")
-        assert "Suspect kernel: fault_illegal_address.\nDistrust" in cell.stderr
-        assert len(cell.stderr.splitlines()) == 4
+        assert cell.stderr.startswith("relight: A GPU kernel made an illegal memory access")
+        assert "Culprit: fault_illegal_address, launched from:" in cell.stderr
+        assert f"line 1, in <module>\n    {code}\n" in cell.stderr
+        assert len(cell.stderr.splitlines()) < 20
 
 
 def test_other_cells_are_as_they_were(run):
@@ -37,11 +38,11 @@ def test_the_interrupt_button_ends_a_hung_cell(run):
     for wait in "gpu.synchronize()", "pass":
         cell = run(f"gpu.hang(); {press}; {wait}")
         assert cell.error == "KeyboardInterrupt"
-        assert "a kill for Ctrl-C" in cell.stderr
+        assert "killed for Ctrl-C" in cell.stderr
         assert run("assert gpu.hung_for() < 3.9") == notebook.Cell()
 
 
 def test_it_can_be_unloaded_and_loaded_again(run):
     assert run("%unload_ext relight").error is None
     assert run("gpu.fault(); gpu.synchronize()") == notebook.Cell("CudaError")
-    assert "relight: recovered" in run("%load_ext relight").stderr
+    assert "relight has recovered" in run("%load_ext relight").stderr

@@ -43,8 +43,8 @@ def test_bad_tests_fail_alone(pytester, workers):
         [
             *(f"FAILED *::test_{it}*" for it in ["seen", "unseen", "skips_after_a_fault", "hangs"]),
             *(f"ERROR *::test_{it} *" for it in ["fixture", "fixture_again", "teardown"]),
-            "*KernelTimeout: recovered from a kill for a timeout of 0.4 s*",
-            "*Suspect kernel: fault_illegal_address.",
+            "*KernelTimeout: The GPU's kernels were killed for a timeout of 0.4 s*",
+            "*Culprit: fault_illegal_address, launched from:",
         ]
     )
 

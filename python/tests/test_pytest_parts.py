@@ -16,7 +16,7 @@ def pytest_runtest_logreport(report):
             print(json.dumps([name, outcome, report.longreprtext]), file=file)
 """
 
-SUSPECT = "Suspect kernel: fault_illegal_address."
+SUSPECT = "Culprit: fault_illegal_address, launched from:"
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_no_outcome_of_a_test_case_hides_a_fault(run):
         "test_only_skips": "skipped",
     }
     assert [it for it in faulted if SUSPECT not in texts[f"test_{it}"]] == []
-    assert "Suspect kernel: fault_hang." in texts["test_hangs"]
+    assert "fault_hang, launched from:" in texts["test_hangs"]
     assert "AssertionError: its own words" in texts["test_fails"]
     assert "Skipped: its own words" in texts["test_set_up"]
 

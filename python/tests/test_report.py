@@ -2,9 +2,20 @@ import relight
 from relight._report import make_report
 
 
-def test_suspects_are_named_once_each_and_without_their_types():
-    kernels = ["void at::(anonymous namespace)::gather<4>(int*)", "add<1>", "mine", "add<2>"]
-    details = relight.recover().details | {"fault": {"suspects": [{"kernel": k} for k in kernels]}}
-    report = make_report(details, "headline", None)
-    assert str(report) == "headline\nSuspect kernels, the latest last: at::gather, mine, add."
-    assert report.suspects == tuple(kernels)
+def report_of(**changes):
+    details = relight.recover().details
+    details["blame"] |= changes.pop("blame", {})
+    return str(make_report(details | changes, "headline", None))
+
+
+def test_the_likeliest_kernel_is_never_elided():
+    names = [f"kernel{number}" for number in range(40)]
+    text = report_of(blame={"suspects": names, "likeliest": "kernel1"})
+    assert "Likeliest kernel: kernel1.\nOther suspects, the latest last: (23 more), " in text
+    assert "precise=True" in text
+
+
+def test_only_the_programs_own_variables_are_named():
+    names = ["cublas::internal::deviceConstants", "mine"]
+    assert report_of(outcome="recovered", variables_reset=names).endswith("addresses: mine.")
+    assert report_of(outcome="recovered", variables_reset=names[:1]) == "headline"

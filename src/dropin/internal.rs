@@ -1,6 +1,7 @@
 //! What the drop-in driver's own crate shares with this one. It is no part of the API.
 #![allow(missing_docs, clippy::missing_errors_doc)]
 
+pub use super::names::{function_name, short_name};
 pub use crate::report::Journal;
 
 use super::{NotCarried, Outcome, Report};
@@ -24,6 +25,7 @@ pub const VARIABLES: &str = include_str!("../../ptx/variables.ptx");
 pub const DEADLINE_VARIABLE: &str = "RELIGHT_DEADLINE_MS";
 pub const PLAIN_MEMORY_VARIABLE: &str = "RELIGHT_PLAIN_MEMORY";
 pub const KILL_UNDER_MPS_VARIABLE: &str = "RELIGHT_KILL_UNDER_MPS";
+pub const PRECISE_VARIABLE: &str = "RELIGHT_PRECISE";
 pub const QUIET_VARIABLE: &str = "RELIGHT_QUIET";
 
 pub fn driver(source: Box<dyn Source>) -> Driver {
@@ -78,6 +80,7 @@ pub fn report(outcome: Outcome) -> Report {
         outcome,
         verdict,
         fault: None,
+        blame: Default::default(),
         callbacks_not_run: Vec::new(),
         variables_reset: Vec::new(),
         captures_ended: 0,

@@ -16,10 +16,13 @@
 //!
 //! `docs/drop-in.md` says what survives.
 
+mod blame;
 #[doc(hidden)]
 pub mod internal;
+mod names;
 mod report;
 
+pub use blame::{Argument, Assertion, Blame, Frame, Launch, Launcher, Pointee, Pointer, Shape};
 pub use report::{NotCarried, Outcome, Report};
 
 use crate::{Code, Error, Result};

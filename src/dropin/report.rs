@@ -1,5 +1,7 @@
 //! What a recovery by the drop-in driver did.
 
+use super::Blame;
+use super::names::short_name;
 use crate::{Cause, Fault, Inventory, Step, Verdict};
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -48,9 +50,12 @@ pub struct Report {
     pub outcome: Outcome,
     /// What to do now, and why.
     pub verdict: Verdict,
-    /// The fault. Its suspects are the kernels that nobody had seen finish, each named once and
+    /// The fault. Its suspects are the kernels that may have been running, each named once and
     /// the latest last. Its locations are a thread and streams, not source lines.
     pub fault: Option<Arc<Fault>>,
+    /// The launch that caused the fault, or what else is known of that.
+    #[serde(default)]
+    pub blame: Blame,
     /// Host callbacks that were queued and never ran.
     pub callbacks_not_run: Vec<String>,
     /// Module variables that were lost and made afresh, of those that the program looked up.
@@ -122,15 +127,17 @@ impl Report {
 
     /// The report in one line.
     pub fn summary(&self) -> String {
-        /// A templated kernel's name can fill a screen.
-        const LONGEST_NAME: usize = 120;
-        let mut line = self.headline();
-        if let Some(last) = self.suspects().next_back() {
-            let which = match self.suspects().count() {
-                1 => "suspect".into(),
-                count => format!("the last of {count} suspects"),
-            };
-            line += &format!("; {which}: {last:.LONGEST_NAME$}");
+        let (mut line, count) = (self.headline(), self.suspects().count());
+        let Blame { culprit, likeliest, .. } = &self.blame;
+        match (culprit, likeliest, self.suspects().next_back().map(short_name)) {
+            (Some(culprit), ..) => line += &format!("; culprit: {}", culprit.name),
+            (_, _, Some(only)) if count == 1 => line += &format!("; suspect: {only}"),
+            (_, Some(name), _) => line += &format!("; the likeliest of {count} suspects: {name}"),
+            (_, _, Some(last)) => line += &format!("; the last of {count} suspects: {last}"),
+            _ => {}
+        }
+        if culprit.is_none() && count > 1 && !self.blame.precise {
+            line += "; `relight run --precise` finds the one";
         }
         if self.has_worked() && !self.not_carried.is_empty() {
             line += &format!("; lost: {}", list(self.not_carried.iter(), SHOWN));
@@ -141,7 +148,7 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.headline())?;
+        write!(f, "{}{}", self.headline(), self.blame)?;
         let mut line = |label, text: String| match text.is_empty() {
             true => Ok(()),
             false => write!(f, "\n  {label}: {text}"),
@@ -149,7 +156,6 @@ impl fmt::Display for Report {
         if let Some(fault) = self.fault.as_deref().filter(|fault| fault.cause == Cause::Sticky) {
             line("noticed by", format!("{} on {}", fault.call, fault.location))?;
         }
-        line("kernels that may not have run or finished", list(self.suspects(), SHOWN))?;
         line("callbacks that never ran", list(self.callbacks_not_run.iter(), SHOWN))?;
         line("variables that were made afresh", list(self.variables_reset.iter(), SHOWN))?;
         if self.captures_ended > 0 {

@@ -14,6 +14,7 @@ mod harness;
 mod cuda;
 
 mod carried;
+mod culprit;
 mod differential;
 mod launcher;
 mod lost_work;
@@ -57,13 +58,15 @@ const LAUNCHER: &[Test] = tests![
 
 fn main() -> ExitCode {
     [portable::TESTS, SIMULATED, LAUNCHER, launcher::PROGRAMS].into_iter().for_each(harness::serve);
+    culprit::serve();
     let under =
         portable::TESTS.iter().chain(SIMULATED).map(|it| (it.0, harness::under_drop_in(it.0)));
-    let trials = under.chain(LAUNCHER.iter().map(|it| (it.0, harness::process_for(it.0)))).map(
-        |(name, mut command)| {
+    let trials = under
+        .chain(culprit::commands())
+        .chain(LAUNCHER.iter().map(|it| (it.0, harness::process_for(it.0))))
+        .map(|(name, mut command)| {
             command.env("RELIGHT_DRIVER", common::sim_library());
             harness::trial(name, command)
-        },
-    );
+        });
     harness::run(trials.collect())
 }

@@ -19,6 +19,8 @@ mod cuda;
 
 #[path = "../dropin/carried.rs"]
 mod carried;
+#[path = "../dropin/culprit.rs"]
+mod culprit;
 #[path = "../dropin/differential.rs"]
 mod differential;
 #[path = "../dropin/lost_work.rs"]
@@ -46,6 +48,7 @@ const CUDARC: &[Test] = tests![
 
 fn main() -> ExitCode {
     [portable::TESTS, CUDARC].into_iter().for_each(harness::serve);
+    culprit::serve();
     let found = Driver::load().and_then(|driver| Ok((driver.devices()?, driver.is_simulated())));
     match &found {
         Ok((devices, _)) => println!("On {}.", devices[0].name),
@@ -57,6 +60,8 @@ fn main() -> ExitCode {
     };
     let sources = hosts::write_sources();
     let mut trials: Vec<_> = portable::TESTS.iter().map(|it| trial(it, found.is_ok())).collect();
+    let culprits = culprit::commands().map(|(name, command)| harness::trial(name, command));
+    trials.extend(culprits.map(|trial| trial.with_ignored_flag(found.is_err())));
     trials.extend(CUDARC.iter().map(|it| trial(it, is_real && with_cudarc::has_cublas())));
     trials.extend(hosts::trials(sources.path(), is_real));
     harness::run(trials)

@@ -6,6 +6,7 @@ use crate::carried::graphs::known;
 use crate::carried::graphs::node::{self, Node, Nodes, Work};
 use crate::driver::types::*;
 use crate::driver::{Outcome, state};
+use crate::fault::culprit::shadows;
 use crate::fault::suspects;
 use std::sync::Arc;
 
@@ -103,6 +104,7 @@ pub fn destroy_executable(call: &Call, graph: CUgraphExec) -> Outcome {
         suspects::name();
     }
     code::forget_launched(graph);
+    shadows::forget(graph);
     let known = known::lock().executables.remove(&graph);
     if known.is_some_and(|it| it.object.is_gone()) { Ok(()) } else { call.forward_release() }
 }

@@ -2,21 +2,27 @@
 
 use super::call::Call;
 use super::{captures, events, losses, queueing};
-use crate::carried::graphs::known;
+use crate::carried::graphs::{known, summary::Summary};
 use crate::carried::memory::store::ADDRESSES;
 use crate::carried::parameters::{self, Passed};
 use crate::carried::record::{self, Key};
 use crate::carried::variables::copies;
 use crate::carried::{code, heap, progress};
-use crate::driver::settings::SETTINGS;
+use crate::driver::settings::{self, SETTINGS};
 use crate::driver::types::*;
 use crate::driver::{Outcome, state};
-use crate::gate::threads::{self, Launched};
+use crate::fault::culprit::detail::{Inputs, KernelLaunch};
+use crate::fault::culprit::launcher::Origin;
+use crate::fault::culprit::shadows::{self, GraphLaunch};
+use crate::fault::health;
+use crate::gate::threads::{self, Launched, Parameters};
 use crate::work::callbacks::{self, Callback};
-use crate::work::effect::{ANYWHERE, Effect, Span, Stream};
+use crate::work::effect::{ANYWHERE, Detail, Effect, Span, Stream};
 use crate::work::notices::Question;
 use crate::work::tracker;
 use relight::Code;
+use relight::dropin::Shape;
+use std::sync::Arc;
 
 fn context_of(call: &Call, stream: Stream) -> CUcontext {
     let made_in = tracker::lock().ledger.context_of(stream).filter(|_| !stream.is_default());
@@ -43,37 +49,60 @@ fn first_launch(
 
 /// Returns whether the work will now run.
 #[inline(always)]
-fn launch(call: &Call, effect: &Effect<'_>) -> Outcome<bool> {
+fn launch(call: &Call, effect: &Effect<'_>, forward: impl Fn() -> Outcome) -> Outcome<bool> {
     match SETTINGS.launches_block {
-        false => queueing::queue(call, effect).map(|ticket| ticket.is_some()),
-        true => launch_and_wait(call, effect),
+        false => queueing::queue_by(call, effect, forward).map(|ticket| ticket.is_some()),
+        true => launch_and_wait(call, effect, &forward),
     }
 }
 
 /// A launch that blocks is a wait too, and fails with its own kernel's fault.
 #[cold]
-fn launch_and_wait(call: &Call, effect: &Effect<'_>) -> Outcome<bool> {
+fn launch_and_wait(
+    call: &Call,
+    effect: &Effect<'_>,
+    forward: &dyn Fn() -> Outcome,
+) -> Outcome<bool> {
     tracker::tell(call.local, Question::Own)?;
-    let was_healthy = !state::is_down();
-    match call.local.shared.waiting(|| queueing::queue(call, effect)) {
+    let (was_healthy, author) = (!state::is_down(), tracker::author(call.local));
+    match call.local.shared.waiting(|| queueing::queue_by(call, effect, forward)) {
         Ok(Some(ticket)) => {
             // SAFETY: the stream is the program's, and is not capturing. The save blocks too.
             unsafe { progress::save(effect.stream) }?;
             progress::finish(Span::Stream(effect.stream, ticket));
             Ok(true)
         }
-        Err(failure) if was_healthy && call.is_fault(failure.code) => {
-            tracker::lock().ledger.add(effect, tracker::author(call.local), true);
+        Err(failure) if was_healthy && health::may_be_sticky(failure.code) => {
+            tracker::lock().ledger.add(effect, author, true);
             Err(failure)
         }
         outcome => outcome.map(|_| false),
     }
 }
 
+/// A launch whose grid is not known.
+///
 /// # Safety
 /// These must be the call's kernel and arguments.
 #[inline]
 pub unsafe fn kernel(call: &Call, stream: CUstream, kernel: CUfunction, passed: Passed) -> Outcome {
+    // SAFETY: passed on to the caller.
+    unsafe { shaped(call, stream, kernel, passed, &|| None) }
+}
+
+/// Gives a launch's configuration, which only precise mode asks for.
+type Shaper<'a> = &'a dyn Fn() -> Option<Shape>;
+
+/// # Safety
+/// These must be the call's kernel and arguments.
+#[inline]
+pub unsafe fn shaped(
+    call: &Call,
+    stream: CUstream,
+    kernel: CUfunction,
+    passed: Passed,
+    shape: Shaper<'_>,
+) -> Outcome {
     let effect = Effect { writes: ANYWHERE, launched: kernel, ..Effect::on(call.stream(stream)) };
     let (key, known) = ((kernel, call.local.context()), &mut *call.local.launched.borrow_mut());
     // Which memory a kernel names matters only to other threads.
@@ -83,19 +112,50 @@ pub unsafe fn kernel(call: &Call, stream: CUstream, kernel: CUfunction, passed: 
         *known = Launched { version, ..Launched::default() };
     }
     let Launched { layouts, addresses, .. } = known;
-    match layouts.get(&key) {
-        Some(Some(layout)) if !is_alone => {
+    let Some(layout) = layouts.get(&key) else {
+        // SAFETY: passed on to the caller.
+        return unsafe { new_kernel(call, effect, passed, shape) }
+            .map(|it| _ = layouts.insert(key, it));
+    };
+    let writes = match layout {
+        Some(layout) if !is_alone => {
             addresses.clear();
             // SAFETY: passed on to the caller.
             for value in unsafe { passed.each(layout) } {
                 addresses_in(value).for_each(|address| addresses.push(address));
             }
-            launch(call, &Effect { writes: addresses, ..effect }).map(drop)
+            addresses
         }
-        Some(_) => launch(call, &effect).map(drop),
+        _ => ANYWHERE,
+    };
+    // SAFETY: passed on to the caller.
+    unsafe { launch_kernel(call, Effect { writes, ..effect }, passed, layout, shape) }
+}
+
+/// # Safety
+/// These must be the call's arguments, and its kernel's layout.
+#[inline(always)]
+unsafe fn launch_kernel(
+    call: &Call,
+    effect: Effect<'_>,
+    passed: Passed,
+    layout: &Option<Parameters>,
+    shape: Shaper<'_>,
+) -> Outcome {
+    if settings::is_precise() {
         // SAFETY: passed on to the caller.
-        None => unsafe { new_kernel(call, effect, passed) }.map(|it| _ = layouts.insert(key, it)),
+        return launch_precisely(call, effect, unsafe {
+            Inputs::copy(shape(), passed, layout.clone())
+        });
     }
+    launch(call, &effect, || call.forward()).map(drop)
+}
+
+#[inline(never)]
+fn launch_precisely(call: &Call, effect: Effect<'_>, inputs: Inputs) -> Outcome {
+    let origin = Origin::here(call.local, effect.launched);
+    let detail: Detail = Arc::new(KernelLaunch { origin, inputs });
+    launch(call, &Effect { detail: Some(&detail), ..effect }, || call.forward()).map(drop)
 }
 
 /// The words of an argument that point to device memory.
@@ -111,21 +171,23 @@ unsafe fn new_kernel(
     call: &Call,
     effect: Effect<'_>,
     passed: Passed,
-) -> Outcome<Option<std::sync::Arc<parameters::Layout>>> {
+    shape: Shaper<'_>,
+) -> Outcome<Option<Parameters>> {
     let (kernel, mut layout) = (effect.launched, None);
     first_launch(call, effect.stream, kernel, &[kernel], || {
         let are_unseen = passed.list.is_null() && passed.extra.is_null();
         // SAFETY: passed on to the caller.
-        let addresses = unsafe {
+        unsafe {
             let found = (kernel != 0).then(|| parameters::layout_of(kernel).ok()).flatten();
-            layout = found.filter(|it| it.is_empty() || !are_unseen);
+            layout = found.filter(|it| it.is_empty() || !are_unseen).map(Parameters::from);
             let of_use = layout.as_ref().filter(|_| !threads::is_alone());
-            of_use.map(|it| passed.each(it).flat_map(addresses_in).collect::<Vec<_>>())
-        };
-        launch(call, &Effect { writes: addresses.as_deref().unwrap_or(ANYWHERE), ..effect })
-            .map(drop)
+            let addresses =
+                of_use.map(|it| passed.each(it).flat_map(addresses_in).collect::<Vec<_>>());
+            let writes = addresses.as_deref().unwrap_or(ANYWHERE);
+            launch_kernel(call, Effect { writes, ..effect }, passed, &layout, shape)
+        }
     })?;
-    Ok(layout.map(Into::into))
+    Ok(layout)
 }
 
 /// One launch on each of several devices.
@@ -138,9 +200,10 @@ pub fn on_devices(call: &Call, launches: &[CUDA_LAUNCH_PARAMS]) -> Outcome {
     for Effect { stream, launched, .. } in launches.iter().map(effect) {
         first_launch(call, stream, launched, &[launched], || Ok(()))?;
     }
+    let author = tracker::author(call.local);
     call.forward()?;
     for effect in launches.iter().map(effect) {
-        tracker::lock().ledger.add(&effect, tracker::author(call.local), true);
+        tracker::lock().ledger.add(&effect, author, true);
     }
     Ok(())
 }
@@ -157,9 +220,13 @@ pub fn graph(call: &Call, stream: CUstream, graph: CUgraphExec) -> Outcome {
         .try_for_each(|&event| tracker::tell(call.local, Question::Event(event)))?;
     let (stream, mut will_run) = (call.stream(stream), false);
     let reads = if summary.reaches_host { ANYWHERE } else { &[] };
-    let effect = Effect { stream, reads, writes: ANYWHERE, launched: graph };
+    let effect = Effect { stream, reads, writes: ANYWHERE, launched: graph, detail: None };
     first_launch(call, stream, graph, &summary.kernels, || {
-        launch(call, &effect).map(|it| will_run = it)
+        let outcome = match settings::is_precise() && !captures::is_capturing(stream) {
+            true => launch_shadow(call, effect, &summary),
+            false => launch(call, &effect, || call.forward()),
+        };
+        outcome.map(|it| will_run = it)
     })?;
     for &event in summary.recorded.iter().filter(|_| will_run) {
         let ticket = tracker::lock().ledger.mark(stream, call.local.context());
@@ -171,6 +238,20 @@ pub fn graph(call: &Call, stream: CUstream, graph: CUgraphExec) -> Outcome {
     }
     summary.freed.iter().for_each(|&address| record::lock().strike_key(Key::Allocation(address)));
     Ok(())
+}
+
+/// Launches the copy of a graph that shows how far it gets, if there can be one.
+#[cold]
+fn launch_shadow(call: &Call, effect: Effect<'_>, summary: &Arc<Summary>) -> Outcome<bool> {
+    let (origin, shadow) =
+        (Origin::here(call.local, effect.launched), shadows::of(effect.launched, summary));
+    let copy = shadow.as_ref().map(|shadow| shadow.executable);
+    let detail: Detail = Arc::new(GraphLaunch { origin, shadow });
+    launch(call, &Effect { detail: Some(&detail), ..effect }, || match copy {
+        // SAFETY: the copy lasts as long as the program's graph, and the stream is the call's.
+        Some(copy) => unsafe { cu!(cuGraphLaunch(copy, effect.stream.handle)) },
+        None => call.forward(),
+    })
 }
 
 /// `takes_code` is for the kind of function that is told how the stream's work went. `queue` makes
@@ -192,7 +273,7 @@ pub fn callback(
     queueing::prepare_to_show(call, &effect)?;
     let mut tracker = tracker::lock();
     let is_saved = !(copies::exist() && tracker.ledger.needs_saving(effect.stream));
-    let ticket = tracker.ledger.add(&effect, tracker::author(call.local), false);
+    let ticket = tracker.ledger.add(&effect, tracker::author(call.local), false).ticket;
     drop(tracker);
     // Work that another thread has queued meanwhile may have changed variables since their save.
     let after = Span::Stream(effect.stream, if is_saved { ticket } else { before });

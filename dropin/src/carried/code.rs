@@ -9,7 +9,7 @@ use super::replay::{Replay, Stage};
 use super::variables::groups::{self, Load};
 use crate::driver::api::{self, tagged};
 use crate::driver::types::{CUcontext, CUlibrary};
-use crate::driver::{Function, Outcome, contexts};
+use crate::driver::{Function, Outcome, contexts, library, printing};
 use crate::locks::{Lock, Rank};
 use relight::Inventory;
 use relight_sys::hash::WordSet;
@@ -124,6 +124,7 @@ impl Carried for LoadedCode {
         needless.into_iter().for_each(|id| record.strike(id));
         drop(record);
         outdate_kernels();
+        library::copy().inspect(|copy| printing::listen(copy));
     }
 
     fn bring_back(&self, replay: &Replay) -> Outcome {

@@ -1,7 +1,8 @@
 //! Loading the driver, at the first call.
 
 use super::function::Function;
-use super::settings::say;
+use super::printing;
+use super::settings::{Precision, SETTINGS, say};
 use relight::dropin::{Report, internal};
 use relight::{Code, CopyError, Error};
 use relight_sys::restart::Restartable;
@@ -25,7 +26,11 @@ pub fn load_once(protect: impl FnOnce()) -> &'static Behind {
     BEHIND.get_or_init(|| {
         let behind = load();
         match &behind {
-            Behind::Restartable(_) => protect(),
+            Behind::Restartable(copy) => {
+                printing::listen(copy);
+                std::mem::forget(SETTINGS.precise.then(Precision::ask));
+                protect();
+            }
             Behind::Plain(report) | Behind::Nothing(_, report) => {
                 say(format_args!("{}; {}", report.verdict.reason, report.verdict.remedy));
             }

@@ -4,6 +4,7 @@
 //! - `settings` is what the environment asks for.
 //! - `state` says what has become of the driver.
 //! - `api` calls it.
+//! - `printing` hears the failed assertions that it prints.
 //! - `library` loads it.
 //! - `contexts` knows which contexts are alive, and works in one of them.
 
@@ -12,6 +13,7 @@ pub mod api;
 pub mod contexts;
 pub mod function;
 pub mod library;
+pub mod printing;
 pub mod settings;
 pub mod state;
 pub mod types;

@@ -1,11 +1,13 @@
 //! What the environment asks for, and the drop-in's voice on standard error.
 
 use relight::dropin::internal::{
-    DEADLINE_VARIABLE, KILL_UNDER_MPS_VARIABLE, PLAIN_MEMORY_VARIABLE, QUIET_VARIABLE,
+    DEADLINE_VARIABLE, KILL_UNDER_MPS_VARIABLE, PLAIN_MEMORY_VARIABLE, PRECISE_VARIABLE,
+    QUIET_VARIABLE,
 };
 use std::fmt::Display;
 use std::io::Write;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 pub const RECOVERY_LIMIT_VARIABLE: &str = "RELIGHT_RECOVERY_LIMIT_MS";
@@ -15,6 +17,8 @@ pub struct Settings {
     pub plain_memory: bool,
     pub quiet: bool,
     pub kill_under_mps: bool,
+    /// Whether precise mode is on for the whole run.
+    pub precise: bool,
     /// Whether the driver has been told to make each launch wait for its kernel.
     pub launches_block: bool,
     /// A recovery that takes longer is cut off. It may have to compile PTX again.
@@ -26,9 +30,34 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     plain_memory: value(PLAIN_MEMORY_VARIABLE).is_some(),
     quiet: value(QUIET_VARIABLE).is_some(),
     kill_under_mps: value(KILL_UNDER_MPS_VARIABLE).is_some(),
+    precise: value(PRECISE_VARIABLE).is_some(),
     launches_block: value("CUDA_LAUNCH_BLOCKING").is_some(),
     recovery_limit: milliseconds(RECOVERY_LIMIT_VARIABLE).unwrap_or(Duration::from_secs(300)),
 });
+
+/// How many want precise mode: the environment, and each open guard that has asked for it.
+static PRECISE: AtomicU32 = AtomicU32::new(0);
+
+#[inline]
+pub fn is_precise() -> bool {
+    PRECISE.load(Relaxed) != 0
+}
+
+/// Keeps precise mode on, for all threads, until it is dropped.
+pub struct Precision(());
+
+impl Precision {
+    pub fn ask() -> Precision {
+        PRECISE.fetch_add(1, Relaxed);
+        Precision(())
+    }
+}
+
+impl Drop for Precision {
+    fn drop(&mut self) {
+        PRECISE.fetch_sub(1, Relaxed);
+    }
+}
 
 /// Empty and zero count as not set.
 fn value(variable: &str) -> Option<String> {

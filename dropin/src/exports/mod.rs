@@ -4,7 +4,7 @@
 //! - `lookup` answers `cuGetProcAddress`.
 //! - `entry` has the driver's functions.
 //! - `interface` has the functions that relight adds.
-//! - `digest` and `guard` serve the Python package.
+//! - `digest`, `guard` and `precise` serve the Python package.
 //! - `redirect` is `dlopen`.
 
 mod digest;
@@ -13,4 +13,5 @@ mod entry;
 mod guard;
 mod interface;
 mod lookup;
+mod precise;
 mod redirect;

@@ -4,7 +4,9 @@
 //! work on the CPU cause no kill. The watchdog samples that, and calls need no clock.
 
 use super::ages::Ages;
-use super::{activity, interrupt, kill};
+use super::culprit::launcher;
+use super::{activity, interrupt, kill, suspects};
+use crate::driver::settings::Precision;
 use crate::driver::state;
 use crate::gate::threads;
 use crate::locks::{Lock, Rank};
@@ -51,11 +53,20 @@ impl Guard {
 
 static GUARDS: Lock<BTreeMap<u64, Guard>> = Lock::new(Rank::Leaf);
 
+static PRECISE: Lock<BTreeMap<u64, Precision>> = Lock::new(Rank::Leaf);
+
 /// Whether a query has found work unfinished since the latest sample.
 static WAS_POLLED: AtomicBool = AtomicBool::new(false);
 
 pub fn open(number: u64, limit: Option<Duration>) {
-    GUARDS.lock().insert(number, Guard::new(limit, false));
+    let mut guards = GUARDS.lock();
+    guards.insert(number, Guard::new(limit, false));
+    suspects::GUARDS_OPEN.store(guards.len(), Relaxed);
+}
+
+/// Keeps precise mode on until the guard closes.
+pub fn make_precise(number: u64) {
+    PRECISE.lock().insert(number, Precision::ask());
 }
 
 pub fn has_killed(number: u64) -> bool {
@@ -63,7 +74,14 @@ pub fn has_killed(number: u64) -> bool {
 }
 
 pub fn close(number: u64) -> bool {
-    GUARDS.lock().remove(&number).is_some_and(|guard| guard.has_killed)
+    let precision = PRECISE.lock().remove(&number);
+    if precision.is_some() {
+        launcher::leave_backward();
+    }
+    let mut guards = GUARDS.lock();
+    let closed = guards.remove(&number);
+    suspects::GUARDS_OPEN.store(guards.len(), Relaxed);
+    closed.is_some_and(|guard| guard.has_killed)
 }
 
 pub fn are_open() -> bool {
@@ -80,6 +98,11 @@ pub fn note_poll(polled: Duration) {
 
 fn shortest_limit() -> Option<Duration> {
     GUARDS.lock().values().map(|guard| guard.limit.unwrap_or(Duration::MAX)).min()
+}
+
+/// The shortest limit of any guard that has one.
+pub fn limit() -> Option<Duration> {
+    shortest_limit().filter(|&limit| limit < Duration::MAX)
 }
 
 /// How often they must be sampled, if at all.

@@ -1,9 +1,10 @@
 //! Finding out whether the driver has a fault. Only a second query decides, whatever the code.
 
+use super::suspects;
 use crate::carried::progress;
 use crate::driver::state::{self, Fault};
 use crate::driver::types::CUcontext;
-use crate::driver::{Failure, Outcome, contexts};
+use crate::driver::{Failure, Outcome, contexts, printing};
 use crate::work::captures;
 use relight::{Cause, Class, Code};
 use relight_sys::restart::debugger;
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 /// Longer than the driver has been seen to take to report any fault.
 const DUMP_PATIENCE: Duration = Duration::from_secs(2);
 
-fn may_be_sticky(code: Code) -> bool {
+pub fn may_be_sticky(code: Code) -> bool {
     let is_about_handles = [Code::CONTEXT_IS_DESTROYED, Code::DEINITIALIZED, Code::NOT_SUPPORTED];
     !matches!(code.class(), Class::NotAnError | Class::CallerMistake | Class::Retryable)
         && !is_about_handles.contains(&code)
@@ -30,7 +31,13 @@ pub fn probe(noticed_by: &str) -> Outcome {
     };
     match answer {
         Err(Failure { code, .. }) if may_be_sticky(code) => {
+            if code == Code::ASSERT && printing::assertion().is_none() {
+                // The driver prints an assertion only in a wait, which now returns at once.
+                // SAFETY: it has no arguments.
+                let _ = unsafe { cu!(cuCtxSynchronize()) };
+            }
             state::latch(Fault::new(Cause::Sticky, code, noticed_by));
+            suspects::announce();
             answer
         }
         _ => Ok(()),

@@ -1,6 +1,6 @@
 //! Ending every kernel of the program, by taking the device from the driver.
 
-use super::machine;
+use super::{machine, suspects};
 use crate::driver::state::{self, Fault};
 use crate::driver::{library, settings};
 use crate::gate::control::Control;
@@ -33,6 +33,7 @@ pub fn kill(local: &Local, reason: &str, has_cause: impl FnOnce() -> bool) -> bo
         return true;
     }
     let has_stopped = cut_off(&control, Fault::kill(reason));
+    suspects::announce();
     let run_callbacks = callbacks::take_promised(state::failing_code());
     drop(control);
     run_callbacks();

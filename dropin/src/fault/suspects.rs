@@ -1,58 +1,82 @@
-//! Naming the kernels that may not have run.
+//! The explanation of the present fault, from when it is first needed until a report has it.
 
-use crate::carried::graphs::known;
-use crate::carried::record;
+use super::culprit::verdict::{self, Verdict};
+use crate::driver::settings::{SETTINGS, say};
+use crate::driver::{printing, state};
+use crate::gate::threads;
 use crate::locks::{Lock, Rank};
-use crate::work::tracker;
 use relight::Suspect;
-use relight::dropin::internal;
-use relight_sys::hash::WordSet;
-use std::collections::HashSet;
+use relight::dropin::Blame;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// Those that have been named since the fault.
-static NAMED: Lock<Vec<Suspect>> = Lock::new(Rank::Suspects);
+pub use super::culprit::launcher::demangle;
 
-pub fn demangle(name: &str) -> String {
-    // A plain name such as `f` is also the mangled name of a type.
-    let symbol = name.starts_with("_Z").then(|| cpp_demangle::Symbol::new(name).ok()).flatten();
-    symbol.and_then(|symbol| symbol.demangle().ok()).unwrap_or_else(|| name.into())
+/// No more threads than this are ever between a recovery and its report.
+const MOST_UNREPORTED: usize = 16;
+
+#[derive(Default)]
+struct Case {
+    verdict: Option<Verdict>,
+    is_announced: bool,
+    /// What has been named for each thread, the latest last. By the time that one makes its report,
+    /// the gate is open and there may be another fault.
+    unreported: Vec<(usize, Blame)>,
 }
 
-/// Keeps the last of each, in order.
-fn distinct<T, K: Eq + std::hash::Hash>(items: &mut Vec<T>, key: impl Fn(&T) -> K) {
-    let mut seen = HashSet::new();
-    items.reverse();
-    items.retain(|item| seen.insert(key(item)));
-    items.reverse();
+static CASE: Lock<Case> = Lock::new(Rank::Suspects);
+
+/// How many of the Python package's guards are open.
+pub static GUARDS_OPEN: AtomicUsize = AtomicUsize::new(0);
+
+fn this_thread() -> usize {
+    threads::with_local(|local| local.shared.number)
+}
+
+impl Case {
+    fn hand_over(&mut self, blame: Blame) {
+        let thread = this_thread();
+        self.unreported.retain(|it| it.0 != thread);
+        self.unreported.drain(..self.unreported.len().saturating_sub(MOST_UNREPORTED));
+        self.unreported.push((thread, blame));
+    }
 }
 
 /// Names the suspects, the latest last. This must also be done before a module or a context goes
 /// after a fault, while the record has the names.
 pub fn name() -> Vec<Suspect> {
-    let mut launches = tracker::lock().ledger.launches();
-    distinct(&mut launches, |launch| launch.1);
-    let mut named = NAMED.lock();
-    let mut all = named.clone();
-    for (stream, launched) in launches {
-        let in_graph =
-            known::lock().executables.get_mut(&launched).map(|it| it.summary().kernels.clone());
-        let mut seen = WordSet::default();
-        for kernel in in_graph.unwrap_or(vec![launched]).into_iter().filter(|&it| seen.insert(it)) {
-            let name =
-                record::lock().get(record::Key::Handle(kernel)).and_then(|it| it.name.clone());
-            let name = name.map(|name| demangle(&name));
-            // One that has lost its name since it was named is not another suspect.
-            let name = name.or_else(|| named.is_empty().then(|| "a kernel of unknown name".into()));
-            all.extend(name.map(|name| internal::suspect(name, stream.to_string())));
-        }
-    }
-    distinct(&mut all, |suspect| suspect.kernel.clone());
-    named.clone_from(&all);
-    all
+    let mut case = CASE.lock();
+    let Verdict { suspects, blame, .. } = case.verdict.get_or_insert_with(verdict::reach).clone();
+    case.hand_over(blame);
+    suspects
 }
 
+/// What goes with the suspects that this thread has named. A reset may be reported by another.
+pub fn take_blame(is_of_reset: bool) -> Blame {
+    let (thread, unreported) = (this_thread(), &mut CASE.lock().unreported);
+    let found = unreported.iter().rposition(|it| is_of_reset || it.0 == thread);
+    found.map(|at| unreported.remove(at).1).unwrap_or_default()
+}
+
+/// Explains a new fault at once in a precise run, since the program may never ask for a report.
+pub fn announce() {
+    let Some(fault) = state::fault().filter(|_| SETTINGS.precise) else { return };
+    let mut case = CASE.lock();
+    if std::mem::replace(&mut case.is_announced, true) {
+        return;
+    }
+    // It is not kept, since other threads and other GPUs have yet to stop.
+    let verdict = verdict::reach();
+    // A Python guard's exception says all of this.
+    if !SETTINGS.quiet && GUARDS_OPEN.load(Relaxed) == 0 {
+        say(format_args!("the GPU's work has stopped with {}{}", fault.code, verdict.blame));
+    }
+}
+
+/// Ends the case. The driver works again, and the gate is still closed.
 pub fn clear() {
-    NAMED.lock().clear();
+    let mut case = CASE.lock();
+    (case.verdict, case.is_announced) = (None, false);
+    printing::clear();
 }
 
 #[cfg(test)]

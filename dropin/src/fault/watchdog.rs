@@ -1,6 +1,7 @@
 //! The thread that enforces the deadline and the guards' limits. It reads the clock, so that calls
 //! need not. It is started when there is first something to watch, and parks while there is nothing.
 
+use super::culprit::stalls;
 use super::{deadline, guards};
 use crate::gate::threads;
 use crate::locks::{Lock, Rank};
@@ -25,8 +26,10 @@ pub fn wake() -> std::io::Result<()> {
 
 fn watch() {
     let (mut deadline, mut guards) = (deadline::Sampler::default(), guards::Sampler::default());
+    let mut stalls = stalls::Sampler::default();
     loop {
         interval().map_or_else(std::thread::park, std::thread::park_timeout);
+        stalls.sample(|| deadline::get().into_iter().chain(guards::limit()).min());
         deadline.sample();
         guards.sample();
     }

@@ -1,7 +1,9 @@
 //! What one call that queues work does, and the names for streams and for spans of their work.
 
 use crate::gate::threads::Local;
+use std::any::Any;
 use std::ops::Range;
+use std::sync::Arc;
 
 /// `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD`.
 const LEGACY: usize = 1;
@@ -92,6 +94,9 @@ pub fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
     one.start < other.end && other.start < one.end
 }
 
+/// What precise mode keeps of a launch. It is only held here, until the launch has finished.
+pub type Detail = Arc<dyn Any + Send + Sync>;
+
 #[derive(Clone, Copy)]
 pub struct Effect<'a> {
     pub stream: Stream,
@@ -102,11 +107,12 @@ pub struct Effect<'a> {
     pub writes: &'a [Range<usize>],
     /// Its kernel or graph, or zero.
     pub launched: usize,
+    pub detail: Option<&'a Detail>,
 }
 
 impl Effect<'_> {
     /// Work on `stream` that touches nothing.
     pub fn on(stream: Stream) -> Effect<'static> {
-        Effect { stream, reads: &[], writes: &[], launched: 0 }
+        Effect { stream, reads: &[], writes: &[], launched: 0, detail: None }
     }
 }

@@ -12,7 +12,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 /// The names of threads that do all their work for other threads.
-const HELPERS: [&[u8]; 2] = [b"pt_autograd_", b"pt_gloo_runloop"];
+const HELPERS: [&[u8]; 2] = [AUTOGRAD, b"pt_gloo_runloop"];
+pub const AUTOGRAD: &[u8] = b"pt_autograd_";
 
 /// The name of the thread that polls every collective until it has ended.
 const WATCHDOG: &[u8] = b"pt_nccl_watchdg";

@@ -1,16 +1,20 @@
 //! The work that has been queued and that nobody has seen finish. After a fault, that is what may
 //! not have run.
 
+use super::board::Board;
 use super::effect::{ANYWHERE, Effect, Span, Stream, Ticket};
+use super::trail::{Position, Step, Trail};
 use crate::gate::threads;
 use relight_sys::hash::{WordMap, WordSet};
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// A launch blocks once its stream has about this many unfinished, so older ones have run.
-const LAUNCHES_KEPT: usize = 1024;
 const WRITES_KEPT: usize = 8192;
+
+/// This many destroyed streams of a context keep their own markers.
+const TRAILS_KEPT: usize = 64;
 
 /// With this many entries in a list, those of threads that have ended are dropped.
 const CROWDED: usize = 256;
@@ -20,6 +24,16 @@ const CROWDED: usize = 256;
 pub struct Author {
     pub thread: usize,
     pub context: usize,
+    /// How many markers had been queued when its call began.
+    pub markers_before: u64,
+}
+
+/// Work that the ledger has just been told of.
+#[derive(Clone, Copy)]
+pub struct Added {
+    pub ticket: Ticket,
+    /// Whether a marker must follow it, to keep the suspects few.
+    pub needs_marker: bool,
 }
 
 /// The fields that every launch uses come first, so that they share few cache lines.
@@ -37,11 +51,12 @@ pub(super) struct Queue {
     substance: Ticket,
     /// Each thread that has used the stream, with the ticket of its latest work.
     pub authors: Vec<(usize, Ticket)>,
-    /// Each launch's kernel or graph.
-    launches: VecDeque<(Ticket, usize)>,
     /// Up to this ticket, it is not known what the work may write. `writes` has that of the rest.
     writes_anywhere: Ticket,
+    trail: Trail,
     writes: VecDeque<(Ticket, Range<usize>)>,
+    /// Those of destroyed streams, each with the ticket that stands for its work here.
+    inherited: VecDeque<(Ticket, Trail)>,
     pub context: usize,
     pub finished: Ticket,
     /// The latest ticket that a save of the variables follows.
@@ -71,6 +86,8 @@ pub struct Ledger {
     pub(super) events: WordMap<usize, Event>,
     /// The events with times that have finished, and whose times nobody has taken yet.
     pub to_time: WordSet<usize>,
+    /// Where each context's markers land.
+    pub boards: WordMap<usize, Arc<Board>>,
     /// A wait that begins now covers the work up to this ticket.
     pub latest: Ticket,
     /// The latest ticket with a result that could be lost.
@@ -102,12 +119,31 @@ impl Queue {
         self.authors.push((thread, self.work));
     }
 
-    #[inline]
-    fn push_launch(&mut self, launched: usize) {
-        if self.launches.len() == LAUNCHES_KEPT {
-            self.launches.pop_front();
+    /// Returns whether a marker is due.
+    #[inline(always)]
+    fn push_step(&mut self, effect: &Effect<'_>, markers_before: u64) -> bool {
+        let step = Step { ticket: self.work, launched: effect.launched, markers_before };
+        if effect.launched != 0 {
+            effect.detail.inspect(|detail| self.trail.add_detail(step.ticket, detail));
+            return self.trail.add_launch(step);
         }
-        self.launches.push_back((self.work, launched));
+        // A wait for an event or a host callback touches no memory, and so cannot fault.
+        if !(effect.writes.is_empty() && (effect.reads.is_empty() || effect.reads == ANYWHERE)) {
+            self.trail.add_copy(step);
+        }
+        false
+    }
+
+    fn inherit(&mut self, trail: Trail) {
+        self.inherited.push_back((self.work, trail));
+        if self.inherited.len() > TRAILS_KEPT {
+            self.inherited.retain(|it| !it.1.position(true).is_idle());
+        }
+        if self.inherited.len() > TRAILS_KEPT
+            && let Some((_, oldest)) = self.inherited.pop_front()
+        {
+            self.trail.absorb(oldest, self.work);
+        }
     }
 
     #[inline(always)]
@@ -163,7 +199,7 @@ impl Ledger {
 
     /// Notes work that the driver has accepted.
     #[inline(always)]
-    pub fn add(&mut self, effect: &Effect<'_>, author: Author, changes_variables: bool) -> Ticket {
+    pub fn add(&mut self, effect: &Effect<'_>, author: Author, changes_variables: bool) -> Added {
         self.latest += 1;
         self.work = self.latest;
         let ticket = self.latest;
@@ -174,16 +210,27 @@ impl Ledger {
         (queue.latest, queue.work, queue.substance) = (ticket, ticket, ticket);
         queue.note_author(author.thread);
         queue.push_writes(effect.writes);
-        if effect.launched != 0 {
-            queue.push_launch(effect.launched);
-        }
+        let needs_marker = queue.push_step(effect, author.markers_before);
         if changes_variables {
             queue.changed = ticket;
             if !queue.is_independent {
                 self.changed_in_order = ticket;
             }
         }
-        ticket
+        Added { ticket, needs_marker }
+    }
+
+    /// The trail of a stream that may be new, with the stream's context.
+    pub fn trail(&mut self, stream: Stream, context: usize) -> (&mut Trail, usize) {
+        let queue = self.queue(stream, context);
+        (&mut queue.trail, queue.context)
+    }
+
+    /// The latest work of `stream`, if anything has been queued anywhere since its latest marker.
+    /// Its next work may have to wait for that.
+    pub fn unmarked(&self, stream: Stream) -> Option<Ticket> {
+        let queue = self.queues.get(&stream)?;
+        (queue.trail.marked() != Some(self.work)).then_some(queue.work)
     }
 
     /// A ticket for something that has a place in the stream's order, and no result to lose.
@@ -257,7 +304,7 @@ impl Ledger {
         let Some(event) = self.event(event) else { return };
         let substance = self.queue(stream, author.context).substance;
         let own = match self.is_behind_work(&event) {
-            true => self.add(&Effect::on(stream), author, false),
+            true => self.add(&Effect::on(stream), author, false).ticket,
             false => self.mark(stream, author.context),
         };
         if let (Span::Stream(other, theirs), true) = (event.span, event.ends_span) {
@@ -291,7 +338,8 @@ impl Ledger {
                 let Some(queue) = self.queues.get_mut(&stream) else { return };
                 queue.finished = queue.finished.max(ticket);
                 queue.polled.take_if(|polled| polled.0 <= ticket);
-                queue.launches.drain(..queue.launches.partition_point(|it| it.0 <= ticket));
+                queue.trail.finish(ticket);
+                queue.inherited.retain(|it| it.0 > ticket);
                 queue.writes.drain(..queue.writes.partition_point(|it| it.0 <= ticket));
                 while let Some(first) = queue.timed.first_entry().filter(|it| *it.key() <= ticket) {
                     self.to_time.insert(first.remove());
@@ -324,14 +372,14 @@ impl Ledger {
         queues.map(|(&stream, queue)| (stream, queue.context, queue.latest))
     }
 
-    /// The kernels and graphs that may not have finished, in the order of their launches.
-    pub fn launches(&self) -> Vec<(Stream, usize)> {
-        let of_queue = |(&stream, queue): (_, &Queue)| -> Vec<_> {
-            queue.launches.iter().map(|&(ticket, launched)| (ticket, stream, launched)).collect()
-        };
-        let mut all: Vec<_> = self.queues.iter().flat_map(of_queue).collect();
-        all.sort_by_key(|launch| launch.0);
-        all.into_iter().map(|(_, stream, launched)| (stream, launched)).collect()
+    /// Where each stream with unfinished work stands.
+    pub fn positions(&self, trusts_markers: bool) -> Vec<(Stream, Position)> {
+        let unfinished = self.queues.iter().filter(|(_, queue)| queue.work > queue.finished);
+        let of_queues = unfinished.flat_map(|(&stream, queue)| {
+            let trails = queue.inherited.iter().map(|it| &it.1).chain([&queue.trail]);
+            trails.map(move |trail| (stream, trail.position(trusts_markers)))
+        });
+        of_queues.filter(|it| !it.1.is_idle()).collect()
     }
 
     pub fn forget_event(&mut self, event: usize) {
@@ -363,7 +411,7 @@ impl Ledger {
             (queue.work, queue.substance) = (ticket, ticket);
             queue.changed = if old.changed > old.saved { ticket } else { queue.changed };
             queue.push_writes(&writes);
-            old.launches.into_iter().for_each(|(_, launched)| queue.push_launch(launched));
+            queue.inherit(old.trail);
             let authors = old.authors.into_iter().filter(|author| author.1 > old.finished);
             authors.for_each(|(thread, _)| queue.note_author(thread));
             let awaits_it = |queue: &&mut Queue| queue.awaited.iter().any(|it| it.1 == stream);
@@ -373,12 +421,14 @@ impl Ledger {
 
     pub fn forget_context(&mut self, context: usize) {
         self.queues.retain(|_, queue| queue.context != context);
+        self.boards.remove(&context);
         self.events.retain(|_, event| event.context != context);
         self.to_time.retain(|event| self.events.contains_key(event));
     }
 
     /// After a restart nothing is queued, and no event has been recorded.
     pub fn clear(&mut self) {
+        self.boards.clear();
         self.events.clear();
         self.to_time.clear();
         self.changed_in_order = 0;

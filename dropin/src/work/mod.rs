@@ -3,6 +3,7 @@
 //!
 //! - `effect` describes one call that queues work.
 //! - `captures` knows the streams whose work goes into a graph.
+//! - `board` is the memory in which markers land, and `trail` one stream's work among its markers.
 //! - `ledger` has what nobody has seen finish.
 //! - `notices` decides who is told of lost work.
 //! - `frameworks` recognises the parts of a framework that ask on behalf of nobody.
@@ -10,6 +11,7 @@
 //! - `callbacks` runs the program's host callbacks.
 //! - `model` tries the interleavings of work, waits and a recovery.
 
+pub mod board;
 pub mod callbacks;
 pub mod captures;
 pub mod effect;
@@ -19,3 +21,4 @@ pub mod ledger;
 mod model;
 pub mod notices;
 pub mod tracker;
+pub mod trail;

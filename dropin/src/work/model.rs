@@ -53,7 +53,7 @@ impl World {
         self.call(thread, || {
             self.on_device(|device| device.queued.push(job))?;
             let effect = Effect { writes: ANYWHERE, launched: job, ..Effect::on(stream()) };
-            let author = Author { thread, context: CONTEXT };
+            let author = Author { thread, context: CONTEXT, markers_before: 0 };
             self.tracker.lock().unwrap().ledger.add(&effect, author, true);
             Some(true)
         })

@@ -4,6 +4,7 @@ use super::effect::{Span, Stream};
 use super::frameworks;
 use super::ledger::{self, Author, Ledger};
 use super::notices::{Asker, Notices, Question, Threads};
+use super::trail;
 use crate::driver::Outcome;
 use crate::gate::threads::{self, Local};
 use crate::locks::{Guard, Lock, Rank};
@@ -21,9 +22,11 @@ pub fn lock() -> Guard<Tracker> {
     TRACKER.lock()
 }
 
+/// This must be taken before the call is passed on.
 #[inline]
 pub fn author(local: &Local) -> Author {
-    Author { thread: local.shared.number, context: local.context() }
+    let markers_before = trail::markers_queued();
+    Author { thread: local.shared.number, context: local.context(), markers_before }
 }
 
 fn asker(local: &Local) -> Asker {

@@ -2,7 +2,8 @@
 
 use crate::output::{Fallible, note};
 use relight::dropin::internal::{
-    DEADLINE_VARIABLE, KILL_UNDER_MPS_VARIABLE, PLAIN_MEMORY_VARIABLE, QUIET_VARIABLE,
+    DEADLINE_VARIABLE, KILL_UNDER_MPS_VARIABLE, PLAIN_MEMORY_VARIABLE, PRECISE_VARIABLE,
+    QUIET_VARIABLE,
 };
 use std::ffi::{OsStr, OsString};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -33,6 +34,9 @@ pub struct Options {
     /// Leave allocations to the driver, so that IPC works; only resets then survive a fault
     #[arg(long)]
     plain_memory: bool,
+    /// Find the one launch that faults, with its stack and its arguments
+    #[arg(long)]
+    precise: bool,
     /// Print no line on standard error for each recovery
     #[arg(long)]
     quiet: bool,
@@ -53,6 +57,7 @@ pub fn run(options: &Options) -> ExitCode {
     command.envs(options.deadline_ms.map(|limit| (DEADLINE_VARIABLE, limit.to_string())));
     command.envs(options.plain_memory.then_some((PLAIN_MEMORY_VARIABLE, "1")));
     command.envs(options.kill_under_mps.then_some((KILL_UNDER_MPS_VARIABLE, "1")));
+    command.envs(options.precise.then_some((PRECISE_VARIABLE, "1")));
     command.envs(options.quiet.then_some((QUIET_VARIABLE, "1")));
     let error = command.args(&options.command[1..]).exec();
     let program = options.command[0].display();

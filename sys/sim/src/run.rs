@@ -8,9 +8,24 @@ use relight_sys::Code;
 use relight_sys::types::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 use std::mem::transmute;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const WATCHDOG: Duration = Duration::from_millis(100);
+
+#[cfg(target_os = "linux")]
+fn print_error(text: &str) {
+    unsafe extern "C" {
+        static stderr: *mut libc::FILE;
+    }
+    // SAFETY: the text has this length, and the stream is the C library's.
+    unsafe { libc::fwrite(text.as_ptr().cast(), 1, text.len(), stderr) };
+}
+
+#[cfg(not(target_os = "linux"))]
+fn print_error(text: &str) {
+    eprint!("{text}");
+}
 
 impl Call<'_> {
     /// Takes every stream as far as it can go.
@@ -131,7 +146,23 @@ impl Call<'_> {
             Ok(Progress::Running) if has_watchdog && started.elapsed() > WATCHDOG => {
                 Err(Code::LAUNCH_TIMEOUT)
             }
+            Err(Code::ASSERT) if self.machine.borrows_addresses => {
+                self.print_assertion(launch);
+                Err(Code::ASSERT)
+            }
             progress => progress,
+        }
+    }
+
+    /// As libcuda does, it prints a line for each thread to the C library's standard error.
+    fn print_assertion(&self, launch: &Launch) {
+        let mut twins = self.machine.twins.iter();
+        let Some((name, _)) = twins.find(|it| Arc::ptr_eq(it.1, &launch.twin)) else { return };
+        for thread in 0..launch.block[0] {
+            print_error(&format!(
+                "simulated.cu:1: {name}: block: [0,0,0], thread: [{thread},0,0] Assertion \
+                 `deliberate` failed.\n"
+            ));
         }
     }
 

@@ -1,0 +1,19 @@
+//! The evidence from which a fault's culprit is named.
+//!
+//! - `markers` has streams write how far they have got.
+//! - `python` and `native` read the launching thread's stack, and `launcher` says whose launch it is.
+//! - `detail` is what precise mode keeps of each launch.
+//! - `shadows` are copies of graphs, with a marker after each node.
+//! - `stalls` tells a hung kernel from one that only happened to be running at a kill.
+//! - `arguments` says where a launch's pointers point.
+//! - `verdict` weighs all of that.
+
+pub mod arguments;
+pub mod detail;
+pub mod launcher;
+pub mod markers;
+mod native;
+pub mod python;
+pub mod shadows;
+pub mod stalls;
+pub mod verdict;
