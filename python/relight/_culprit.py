@@ -37,6 +37,8 @@ class Culprit:
     """Its short name."""
     stack: traceback.StackSummary = field(repr=False, compare=False)
     """Python's stack at the launch, or at the launch of its graph, the innermost frame last."""
+    capture_stack: traceback.StackSummary = field(repr=False, compare=False)
+    """For a kernel of a graph that was captured in precise mode, the stack of that capture."""
     autograd_node: str | None
     """For a kernel of PyTorch's backward pass, its node, such as `EmbeddingBackward0`."""
     in_graph: bool
@@ -52,19 +54,24 @@ class Culprit:
 def make_culprit(launch: dict[str, Any], tensors: Mapping[str, Span]) -> Culprit:
     """`tensors` are the protected ones."""
     launcher, shape = launch["launcher"] or {}, launch["shape"]
-    frames = [
-        traceback.FrameSummary(it["file"], it["line"], it["function"])
-        for it in launcher.get("python", ())
-    ]
+    capturer = launch["captured_by"] or {}
     return Culprit(
         kernel=launch["kernel"],
         name=launch["name"],
-        stack=traceback.StackSummary.from_list(frames),
-        autograd_node=launcher.get("autograd_node"),
+        stack=_stack(launcher),
+        capture_stack=_stack(capturer),
+        autograd_node=(capturer or launcher).get("autograd_node"),
         in_graph=launch["in_graph"],
         grid=tuple(shape["grid"]) if shape else None,
         block=tuple(shape["block"]) if shape else None,
         arguments=tuple(_argument(it, tensors) for it in launch["arguments"]),
+    )
+
+
+def _stack(launcher: dict[str, Any]) -> traceback.StackSummary:
+    frames = launcher.get("python", ())
+    return traceback.StackSummary.from_list(
+        [traceback.FrameSummary(it["file"], it["line"], it["function"]) for it in frames]
     )
 
 
@@ -97,15 +104,23 @@ def _is_users(frame: traceback.FrameSummary) -> bool:
 
 
 def describe_launch(culprit: Culprit, label: str, most_frames: int = _FRAMES) -> list[str]:
-    """Names the kernel, and shows the user's innermost lines. A library's are shown only without."""
+    """Names the kernel, and shows where it was launched."""
     heading = f"{label}: {culprit.name}"
     if culprit.in_graph:
         heading += ", in a CUDA graph"
     if culprit.autograd_node:
         heading += f", in the backward pass, for {culprit.autograd_node}"
-    frames = ([it for it in culprit.stack if _is_users(it)] or culprit.stack)[-most_frames:]
-    lines = [heading + (", launched from:" if frames else ".")]
-    for frame in frames:
+    lines = [heading + (", launched from:" if culprit.stack else ".")]
+    lines += _describe_stack(culprit.stack, most_frames)
+    if culprit.capture_stack:
+        lines += ["It was captured from:", *_describe_stack(culprit.capture_stack, most_frames)]
+    return lines
+
+
+def _describe_stack(stack: traceback.StackSummary, most_frames: int) -> list[str]:
+    """The user's innermost lines. A library's are shown only if there are none of those."""
+    lines = []
+    for frame in ([it for it in stack if _is_users(it)] or stack)[-most_frames:]:
         lines.append(f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}')
         if source := linecache.getline(frame.filename, frame.lineno or 0).strip():
             lines.append(f"    {source}")

@@ -81,6 +81,26 @@ def test_an_assertion_is_printed_once_and_is_in_the_report(capfd):
         assert capfd.readouterr().err.count("Assertion `deliberate` failed") == 1
 
 
+def test_a_kernel_of_a_graph_has_the_lines_of_its_replay_and_its_capture():
+    array, stream, graph = gpu.Array([0]), gpu.make("cuStreamCreate", 1), ctypes.c_void_p()
+    array.put(0, 0)
+    with relight.guard(precise=True):
+        gpu.call("cuStreamBeginCapture_v2", stream, 0)
+        array.put(0, 1, stream)
+        array.put(1 << 36, 2, stream)
+        array.put(0, 3, stream)
+        gpu.call("cuStreamEndCapture", stream, ctypes.byref(graph))
+    executable = gpu.make("cuGraphInstantiateWithFlags", graph, ctypes.c_uint64(0))
+    gpu.call("cuGraphDestroy", graph)
+    with pytest.raises(KernelFault) as raised, relight.guard(precise=True):
+        gpu.call("cuGraphLaunch", executable, stream)
+    gpu.call("cuGraphExecDestroy", executable)
+    culprit = raised.value.culprit
+    assert 'gpu.call("cuGraphLaunch", executable, stream)' in lines_of(culprit)
+    assert "array.put(1 << 36, 2, stream)" in [frame.line for frame in culprit.capture_stack]
+    assert (culprit.in_graph, array.read()) == (True, [1])
+
+
 def test_a_hung_kernel_is_named():
     gpu.scratch().put(0, 1)
     with pytest.raises(KernelTimeout) as raised, relight.guard(timeout=0.6, precise=True):

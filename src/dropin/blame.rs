@@ -46,6 +46,8 @@ pub struct Launch {
     pub in_graph: bool,
     /// Who launched it.
     pub launcher: Option<Launcher>,
+    /// Who captured it into its graph, if that was in precise mode too.
+    pub captured_by: Option<Launcher>,
     /// Its grid and its blocks.
     pub shape: Option<Shape>,
     /// Its arguments, in order.
@@ -254,12 +256,14 @@ impl Launch {
     fn describe(&self, label: &str, most_frames: usize, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let graph = if self.in_graph { ", in a graph" } else { "" };
         write!(f, "\n  {label}: {}{graph}, on {}", self.name, self.stream)?;
-        let Some(Launcher { python, host, autograd_node, .. }) = &self.launcher else {
-            return Ok(());
-        };
-        autograd_node.iter().try_for_each(|node| write!(f, ", for {node}"))?;
-        let frames = if python.is_empty() { host } else { python };
-        frames.iter().rev().take(most_frames).try_for_each(|it| write!(f, "\n    from {it}"))
+        let launchers = [("from", &self.launcher), ("captured in", &self.captured_by)];
+        let mut launchers = launchers.into_iter().filter_map(|it| Some((it.0, it.1.as_ref()?)));
+        let mut nodes = launchers.clone().filter_map(|it| it.1.autograd_node.as_ref());
+        nodes.try_for_each(|node| write!(f, ", for {node}"))?;
+        launchers.try_for_each(|(verb, Launcher { python, host, .. })| {
+            let frames = if python.is_empty() { host } else { python };
+            frames.iter().rev().take(most_frames).try_for_each(|it| write!(f, "\n    {verb} {it}"))
+        })
     }
 }
 
@@ -293,9 +297,12 @@ impl fmt::Display for Blame {
         if !self.precise && !self.suspects.is_empty() {
             f.write_str("\n  for the launch with its stack and arguments: relight run --precise")?;
         }
-        self.incident
-            .iter()
-            .try_for_each(|it| write!(f, "\n  to run it again: relight replay {it}"))
+        let Some(path) = &self.incident else { return Ok(()) };
+        f.write_str("\n  to run it again: relight replay ")?;
+        match path.chars().all(|it| it.is_alphanumeric() || "/._-".contains(it)) {
+            true => f.write_str(path),
+            false => write!(f, "'{}'", path.replace('\'', r"'\''")),
+        }
     }
 }
 

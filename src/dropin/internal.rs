@@ -1,6 +1,7 @@
 //! What the drop-in driver's own crate shares with this one. It is no part of the API.
 #![allow(missing_docs, clippy::missing_errors_doc)]
 
+pub use super::bundle::{Bundle, Region, SavedLaunch};
 pub use super::names::{function_name, short_name};
 pub use crate::report::Journal;
 
@@ -23,6 +24,7 @@ pub const VARIABLES: &str = include_str!("../../ptx/variables.ptx");
 
 // How `relight run` passes its options on.
 pub const DEADLINE_VARIABLE: &str = "RELIGHT_DEADLINE_MS";
+pub const INCIDENTS_VARIABLE: &str = "RELIGHT_INCIDENTS";
 pub const PLAIN_MEMORY_VARIABLE: &str = "RELIGHT_PLAIN_MEMORY";
 pub const KILL_UNDER_MPS_VARIABLE: &str = "RELIGHT_KILL_UNDER_MPS";
 pub const PRECISE_VARIABLE: &str = "RELIGHT_PRECISE";

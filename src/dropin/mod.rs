@@ -17,6 +17,7 @@
 //! `docs/drop-in.md` says what survives.
 
 mod blame;
+mod bundle;
 #[doc(hidden)]
 pub mod internal;
 mod names;

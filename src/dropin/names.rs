@@ -11,8 +11,10 @@ const PLAIN_WORDS: &str = "bool char short int long float double signed unsigned
     ReduceOp func_wrapper_t";
 
 /// The same for PyTorch's wrappers, by a part of their names.
-const PLAIN_PARTS: [&str; 6] = [
+const PLAIN_PARTS: [&str; 8] = [
     "gpu_kernel",
+    "gpu_index_kernel",
+    "internal_kernel",
     "naryFunctor",
     "OffsetCalculator",
     "WithCast",

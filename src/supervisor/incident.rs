@@ -17,6 +17,7 @@ const PREFIX: &str = "incident-";
 const UNFINISHED: &str = ".unfinished-incident-";
 const REPORT: &str = "incident.json";
 const INPUT: &str = "input.bin";
+const IMAGE: &str = "image.bin";
 const LONGEST_REPORT: u64 = 16 << 20;
 const LONGEST_NAME: usize = 4096;
 
@@ -125,23 +126,84 @@ impl Incidents {
     }
 
     fn write(&self, incident: &Incident, input: Option<&[u8]>) -> io::Result<PathBuf> {
+        let (report, input) = (serde_json::to_vec_pretty(incident)?, input.map(|it| (INPUT, it)));
+        self.write_files(incident.unix_millis, &report, input.as_slice(), false, None)
+    }
+
+    /// Writes a bundle of any kind. Only its owner can read one that `is_private`. It takes the
+    /// place of an `earlier` one.
+    pub(crate) fn write_files(
+        &self,
+        unix_millis: u64,
+        report: &[u8],
+        files: &[(&str, &[u8])],
+        is_private: bool,
+        earlier: Option<&Path>,
+    ) -> io::Result<PathBuf> {
         static SEQUENCE: AtomicU64 = AtomicU64::new(0);
-        let (time, sequence) = (incident.unix_millis, SEQUENCE.fetch_add(1, Relaxed));
-        let name = format!("{time:015}-{}-{sequence:08}", std::process::id());
+        let name = format!(
+            "{unix_millis:015}-{}-{:08}",
+            std::process::id(),
+            SEQUENCE.fetch_add(1, Relaxed)
+        );
         let draft = self.folder.join(format!("{UNFINISHED}{name}"));
-        let bundle = self.folder.join(format!("{PREFIX}{name}"));
-        let save = |file, bytes: &[u8]| {
+        let mut bundle = self.folder.join(format!("{PREFIX}{name}"));
+        let save = |&(file, bytes): &(&str, &[u8])| {
             let mut file = File::create_new(draft.join(file))?;
+            restrict(is_private.then_some(&file), 0o600)?;
             relight_sys::resize(&file, bytes.len())?;
             file.write_all(bytes).and_then(|()| file.sync_all())
         };
         fs::create_dir_all(&draft)?;
-        save(REPORT, &serde_json::to_vec_pretty(incident)?)
-            .and_then(|()| input.map_or(Ok(()), |input| save(INPUT, input)))
+        is_private
+            .then(|| File::open(&draft))
+            .transpose()
+            .and_then(|folder| restrict(folder.as_ref(), 0o700))
+            .and_then(|()| [(REPORT, report)].iter().chain(files).try_for_each(save))
             .and_then(|()| fs::rename(&draft, &bundle))
             .inspect_err(|_| remove(&draft))?;
+        if let Some(earlier) = earlier {
+            remove(earlier);
+            bundle = fs::rename(&bundle, earlier).map_or(bundle, |()| earlier.into());
+        }
         self.prune(&bundle);
         Ok(bundle)
+    }
+
+    /// The folder of a bundle of any kind, and its report, given either.
+    pub(crate) fn read_report(path: &Path) -> Result<(PathBuf, serde_json::Value)> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        let file = if path.is_dir() { path.join(REPORT) } else { path.to_owned() };
+        let name = file.display();
+        let bytes = Incidents::read_up_to(&file, LONGEST_REPORT + 1)?;
+        if bytes.len() as u64 > LONGEST_REPORT {
+            return Error::invalid(format!(
+                "{name} is over 16 MiB, so no incident; check the path"
+            ));
+        }
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let Versioned { format } =
+            serde_json::from_slice(text).map_err(|it| damaged(&file, &it))?;
+        if format != FORMAT {
+            return Error::invalid(format!(
+                "{name} is of format {format}, not {FORMAT}; upgrade relight"
+            ));
+        }
+        let report = serde_json::from_slice(text).map_err(|it| damaged(&file, &it))?;
+        Ok((file.parent().unwrap_or(path).to_owned(), report))
+    }
+
+    pub(crate) fn read_up_to(path: &Path, most: u64) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        let mut read = || match path.metadata()?.is_file() {
+            true => File::open(path)?.take(most).read_to_end(&mut bytes),
+            false => Err(io::Error::other("it is not a regular file")),
+        };
+        read().map_err(Error::system(format!("read {}", path.display())))?;
+        Ok(bytes)
     }
 
     fn prune(&self, newest: &Path) {
@@ -159,9 +221,34 @@ impl Incidents {
     }
 }
 
+/// For the drop-in's saved launches.
+#[cfg(feature = "dropin")]
+impl Incidents {
+    pub(crate) const FORMAT: u32 = FORMAT;
+    pub(crate) const INPUT: &str = INPUT;
+    pub(crate) const IMAGE: &str = IMAGE;
+}
+
+fn damaged(file: &Path, error: &serde_json::Error) -> Error {
+    let name = file.display();
+    Error::Invalid(format!("{name} is not an incident ({error}); check the path, or copy it again"))
+}
+
+#[cfg(unix)]
+fn restrict(file: Option<&File>, mode: u32) -> io::Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+    file.map_or(Ok(()), |file| file.set_permissions(fs::Permissions::from_mode(mode)))
+}
+
+/// Only Linux has the drop-in, whose bundles are private.
+#[cfg(not(unix))]
+fn restrict(_: Option<&File>, _: u32) -> io::Result<()> {
+    Ok(())
+}
+
 /// Removes only what relight wrote, and so leaves any notes that someone has added.
 fn remove(bundle: &Path) {
-    let _ = [REPORT, INPUT].map(|file| fs::remove_file(bundle.join(file)));
+    let _ = [REPORT, INPUT, IMAGE].map(|file| fs::remove_file(bundle.join(file)));
     let _ = fs::remove_dir(bundle);
 }
 
@@ -171,30 +258,16 @@ impl Incident {
     /// # Errors
     /// If it cannot be read, is over 16 MiB, is damaged, or is of a later format.
     pub fn read(path: impl AsRef<Path>) -> Result<Incident> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            format: u32,
-        }
-        let path = path.as_ref();
-        let file = if path.is_dir() { path.join(REPORT) } else { path.to_owned() };
-        let name = file.display();
-        let bytes = read_up_to(&file, LONGEST_REPORT + 1)?;
-        if bytes.len() as u64 > LONGEST_REPORT {
+        let (bundle, report) = Incidents::read_report(path.as_ref())?;
+        if report["kind"] == "launch" {
+            let name = bundle.display();
             return Error::invalid(format!(
-                "{name} is over 16 MiB, so no incident; check the path"
+                "{name} is a saved launch; give it to `relight replay`"
             ));
         }
-        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        let damaged =
-            |error| Error::Invalid(format!("{name} is not an incident ({error}); check the path"));
-        let Versioned { format } = serde_json::from_slice(text).map_err(damaged)?;
-        if format != FORMAT {
-            return Error::invalid(format!(
-                "{name} is of format {format}, not {FORMAT}; upgrade relight"
-            ));
-        }
-        let bundle = file.parent().unwrap_or(path).to_owned();
-        Ok(Incident { bundle, ..serde_json::from_slice(text).map_err(damaged)? })
+        let read =
+            Incident::deserialize(report).map_err(|it| damaged(&bundle.join(REPORT), &it))?;
+        Ok(Incident { bundle, ..read })
     }
 
     /// The job's input, as far as it was saved, or `None` if it had none.
@@ -206,7 +279,7 @@ impl Incident {
             return Ok(None);
         }
         let (file, saved) = (self.bundle.join(INPUT), self.saved_input_bytes);
-        match read_up_to(&file, saved.saturating_add(1))? {
+        match Incidents::read_up_to(&file, saved.saturating_add(1))? {
             bytes if bytes.len() as u64 == saved => Ok(Some(bytes)),
             _ => Error::invalid(format!(
                 "{} does not have the {saved} bytes that were saved; copy the bundle again",
@@ -214,16 +287,6 @@ impl Incident {
             )),
         }
     }
-}
-
-fn read_up_to(path: &Path, most: u64) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let mut read = || match path.metadata()?.is_file() {
-        true => File::open(path)?.take(most).read_to_end(&mut bytes),
-        false => Err(io::Error::other("it is not a regular file")),
-    };
-    read().map_err(Error::system(format!("read {}", path.display())))?;
-    Ok(bytes)
 }
 
 impl Engine {

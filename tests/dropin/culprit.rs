@@ -3,6 +3,7 @@
 use crate::common::assert_has;
 use crate::cuda::*;
 use crate::harness::{self, Test, tests};
+use crate::replay;
 use relight::dropin::Report;
 use relight::kernels;
 use std::process::Command;
@@ -26,17 +27,18 @@ const PRECISE: &[Test] = tests![
 ];
 
 pub fn serve() {
-    [BY_DEFAULT, PRECISE].into_iter().for_each(harness::serve);
+    [BY_DEFAULT, PRECISE, replay::TESTS, replay::PROGRAMS].into_iter().for_each(harness::serve);
 }
 
 /// Each test's name, and the command that runs it.
 pub fn commands() -> impl Iterator<Item = (&'static str, Command)> {
     let tests = BY_DEFAULT.iter().map(|it| (it.0, "0")).chain(PRECISE.iter().map(|it| (it.0, "1")));
-    tests.map(|(name, is_precise)| {
+    let under = tests.map(|(name, is_precise)| {
         let mut command = harness::under_drop_in(name);
         command.env("RELIGHT_PRECISE", is_precise);
         (name, command)
-    })
+    });
+    under.chain(replay::TESTS.iter().map(|it| (it.0, harness::process_for(it.0))))
 }
 
 /// Functions that all store a word, each of a module of its own.

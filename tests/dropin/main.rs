@@ -21,6 +21,7 @@ mod lost_work;
 mod other_threads;
 mod portable;
 mod recipes;
+mod replay;
 mod simulated;
 mod variables;
 

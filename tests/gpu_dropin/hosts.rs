@@ -35,6 +35,16 @@ const TESTS: &[(&str, &str, &str)] = &[
         "$BUILD_STATE; CUDA_ENABLE_COREDUMP_ON_EXCEPTION=1 CUDA_COREDUMP_FILE=dump \
          CUDA_COREDUMP_GENERATION_FLAGS=skip_global_memory,skip_abort run ./state dumps",
     ),
+    (
+        "culprit_and_replay",
+        "nvcc",
+        r#"nvcc -arch=native -g -lineinfo -o culprit culprit.cu
+           RELIGHT_QUIET=0 run --incidents saved ./culprit 2>said; cat said
+           grep -q 'culprit: fill' said; grep -q 'guilty_caller.*culprit.cu:9' said
+           test "$(grep -c innocent said)" = 0
+           "$RELIGHT" replay saved/* | tee found
+           grep -q 'thread: \[40, 0, 0\]' found; grep -q 'culprit.cu:5' found"#,
+    ),
     #[cfg(target_arch = "x86_64")]
     ("visits_outside_the_gate", "nvcc", "nvcc -arch=native -o visits visits.cu; run ./visits"),
     ("allocators", "torch", "run python3 background.py allocators"),
@@ -68,6 +78,7 @@ pub fn write_sources() -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     for (name, text) in [
         ("background.py", include_str!("hosts/background.py")),
+        ("culprit.cu", include_str!("hosts/culprit.cu")),
         ("expect.h", include_str!("hosts/expect.h")),
         ("state.cu", include_str!("hosts/state.cu")),
         ("visits.cu", include_str!("hosts/visits.cu")),

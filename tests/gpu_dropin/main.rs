@@ -31,6 +31,8 @@ mod other_threads;
 mod portable;
 #[path = "../dropin/recipes.rs"]
 mod recipes;
+#[path = "../dropin/replay.rs"]
+mod replay;
 #[path = "../dropin/variables.rs"]
 mod variables;
 

@@ -4,6 +4,7 @@ use super::call::Call;
 use super::graphs;
 use crate::driver::Outcome;
 use crate::driver::types::{CUgraph, CUstream, Out};
+use crate::fault::culprit::captured;
 use crate::work::captures::{self, Capture};
 use crate::work::effect::Stream;
 
@@ -21,6 +22,10 @@ pub fn is_capturing(stream: Stream) -> bool {
 pub fn begin(call: &Call, stream: CUstream, graph: CUgraph) -> Outcome {
     let _streams = captures::STREAMS.lock();
     call.forward()?;
+    // A fault ends captures unseen.
+    if captures::count() == 0 {
+        captured::start_afresh();
+    }
     captures::begin(call.stream(stream), Capture { context: call.local.context(), graph });
     Ok(())
 }
@@ -31,7 +36,10 @@ pub fn end(call: &Call, stream: CUstream, made: Out<CUgraph>) -> Outcome {
     outcome?;
     // The program need not ask for a graph that it has already.
     let graph = made.read().ok().or(ended.map(|capture| capture.graph));
-    graph.filter(|&graph| graph != 0).inspect(|&graph| graphs::read_graph(call, graph));
+    if let Some(graph) = graph.filter(|&graph| graph != 0) {
+        graphs::read_graph(call, graph);
+        captured::note_end(graph);
+    }
     Ok(())
 }
 

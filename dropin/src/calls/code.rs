@@ -11,20 +11,38 @@ use crate::driver::{Function, Outcome, api, state};
 use crate::fault::suspects;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::{Arc, Weak};
+
+/// How to load an image again. The recipe keeps that alive.
+struct Reload(Recipe, Weak<Image>);
+
+fn reload(
+    function: Function,
+    image: Image,
+    load: impl Fn(Out<usize>, Pointer) -> Outcome + Send + Sync + 'static,
+) -> Reload {
+    let image = Arc::new(image);
+    let source = Arc::downgrade(&image);
+    Reload(Recipe::new(function, 0, move |made, _| load(made, image.start())), source)
+}
 
 /// Runs `load`, which makes a library or a module and returns how to do that again.
 fn loading(
     call: &Call,
     made: Out<usize>,
     kind: Kind,
-    load: impl FnOnce() -> Outcome<Copying<Recipe>>,
+    load: impl FnOnce() -> Outcome<Copying<Reload>>,
 ) -> Outcome {
     let life = if kind == Kind::Module { Life::Context } else { Life::Process };
     let load = || {
         let (recipe, handle) = (load()?, made.read()?);
         let recipe = recipe
             .inspect_err(|what| losses::note(call, what, Key::Handle(handle), call.owner(life)));
-        let id = recipe.ok().map(|recipe| objects::note_made(call, recipe, handle, kind, life));
+        let id = recipe.ok().map(|Reload(recipe, source)| {
+            let id = objects::note_made(call, recipe, handle, kind, life);
+            code::note_source(id, source);
+            id
+        });
         id.inspect(|&id| _ = record::lock().entries.entry(id).and_modify(|it| it.code = Some(id)));
         Ok(Load { makers: id.into_iter().collect(), made: id, may_be_repeat: false })
     };
@@ -49,7 +67,9 @@ pub unsafe fn load_module(
         // SAFETY: the driver has just accepted the image.
         Ok(unsafe { Image::copy(image) }.and_then(|image| {
             let options = options.for_compiler()?;
-            Ok(call.recipe(0, move |made, _| load(made, image.start(), options.clone().listed())))
+            Ok(reload(call.function, image, move |made, image| {
+                load(made, image, options.clone().listed())
+            }))
         }))
     })
 }
@@ -83,7 +103,7 @@ unsafe fn library_recipe(
     image: Pointer,
     for_compiler: Options,
     mut own: Options,
-) -> Copying<Recipe> {
+) -> Copying<Reload> {
     // SAFETY: passed on to the caller.
     let (image, own) = unsafe {
         let image =
@@ -91,8 +111,8 @@ unsafe fn library_recipe(
         (image, own.for_library())
     };
     let for_compiler = for_compiler.for_compiler()?;
-    Ok(Recipe::new(Function::cuLibraryLoadData, 0, move |made, _| {
-        load_library_data(made, image.start(), for_compiler.clone().listed(), own.clone().listed())
+    Ok(reload(Function::cuLibraryLoadData, image, move |made, image| {
+        load_library_data(made, image, for_compiler.clone().listed(), own.clone().listed())
     }))
 }
 
@@ -133,9 +153,7 @@ pub unsafe fn load_module_file(call: &Call, made: Out<CUmodule>, path: In<c_char
     // SAFETY: passed on to the caller, and the image is whole.
     unsafe {
         let load = |made, image: Pointer| cu!(cuModuleLoadData(made, image));
-        let recipe = |image: Image| {
-            Recipe::new(Function::cuModuleLoadData, 0, move |made, _| load(made, image.start()))
-        };
+        let recipe = |image| reload(Function::cuModuleLoadData, image, load);
         load_file(call, made, path, |image| {
             loading(call, made, Kind::Module, || {
                 load(made, image).map(|()| Image::copy(image).map(recipe))

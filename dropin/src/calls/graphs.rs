@@ -6,7 +6,7 @@ use crate::carried::graphs::known;
 use crate::carried::graphs::node::{self, Node, Nodes, Work};
 use crate::driver::types::*;
 use crate::driver::{Outcome, state};
-use crate::fault::culprit::shadows;
+use crate::fault::culprit::{captured, shadows};
 use crate::fault::suspects;
 use std::sync::Arc;
 
@@ -29,6 +29,7 @@ pub fn destroy(call: &Call, graph: CUgraph) -> Outcome {
     let is_gone = graphs.graphs.get(&graph).is_some_and(|graph| graph.object.is_gone());
     graphs.forget_graph(graph);
     drop(graphs);
+    captured::pass_on(0, graph);
     if is_gone { Ok(()) } else { call.forward_release() }
 }
 
@@ -90,6 +91,7 @@ fn nodes_of(graph: CUgraph) -> Outcome<Nodes> {
 pub fn instantiate(call: &Call, made: Out<CUgraphExec>, graph: CUgraph, flags: u64) -> Outcome {
     call.forward()?;
     let (handle, nodes) = (made.read()?, nodes_of(graph));
+    captured::pass_on(graph, handle);
     let kept_flags = flags & !u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD);
     let mut graphs = known::lock();
     let object = graphs.note_executable(handle, call.context(), graph, kept_flags, nodes);
@@ -105,6 +107,7 @@ pub fn destroy_executable(call: &Call, graph: CUgraphExec) -> Outcome {
     }
     code::forget_launched(graph);
     shadows::forget(graph);
+    captured::pass_on(0, graph);
     let known = known::lock().executables.remove(&graph);
     if known.is_some_and(|it| it.object.is_gone()) { Ok(()) } else { call.forward_release() }
 }
@@ -113,6 +116,7 @@ pub fn update(call: &Call, graph: CUgraphExec, source: CUgraph) -> Outcome {
     call.forward()?;
     let nodes = nodes_of(source);
     known::lock().note_update(graph, nodes);
+    captured::pass_on(source, graph);
     code::forget_launched(graph);
     Ok(())
 }

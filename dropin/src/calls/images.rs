@@ -1,5 +1,6 @@
 //! Copying the image and the options of a module or a library, which need not outlast the call.
 
+use crate::carried::code::Source;
 use crate::driver::types::*;
 use object::LittleEndian as Le;
 use object::elf::{ELFMAG, FileHeader64, SHT_NOBITS, SectionHeader64};
@@ -117,6 +118,19 @@ impl Image {
 
     pub fn start(&self) -> Pointer {
         self.start
+    }
+}
+
+impl Source for Image {
+    fn bytes(&self) -> Option<&[u8]> {
+        // SAFETY: the driver has accepted the image, which lasts as long as this value.
+        unsafe {
+            let start = match (self.start.0 as *const [u8; 4]).read() {
+                WRAPPER => (self.start.0 as *const *const u8).add(1).read_unaligned(),
+                _ => self.start.0 as *const u8,
+            };
+            Some(std::slice::from_raw_parts(start, length_of(start)?))
+        }
     }
 }
 

@@ -14,6 +14,7 @@ use crate::driver::{Outcome, state};
 use crate::fault::culprit::detail::{Inputs, KernelLaunch};
 use crate::fault::culprit::launcher::Origin;
 use crate::fault::culprit::shadows::{self, GraphLaunch};
+use crate::fault::culprit::{captured, markers};
 use crate::fault::health;
 use crate::gate::threads::{self, Launched, Parameters};
 use crate::work::callbacks::{self, Callback};
@@ -39,6 +40,8 @@ fn first_launch(
 ) -> Outcome {
     let context = context_of(call, stream);
     let is_first = code::prepare_launch(context, launched, kernels);
+    // Made before any kernel runs, in case the driver would wait for one to register it.
+    let _ = is_first.then(|| markers::board_of(context));
     launch()?;
     if is_first {
         code::note_launched(context, launched);
@@ -154,6 +157,9 @@ unsafe fn launch_kernel(
 #[inline(never)]
 fn launch_precisely(call: &Call, effect: Effect<'_>, inputs: Inputs) -> Outcome {
     let origin = Origin::here(call.local, effect.launched);
+    if captures::is_capturing(effect.stream) {
+        return call.forward().map(|()| captured::note_launch(effect.launched, inputs, origin));
+    }
     let detail: Detail = Arc::new(KernelLaunch { origin, inputs });
     launch(call, &Effect { detail: Some(&detail), ..effect }, || call.forward()).map(drop)
 }

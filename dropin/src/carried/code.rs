@@ -12,14 +12,41 @@ use crate::driver::types::{CUcontext, CUlibrary};
 use crate::driver::{Function, Outcome, contexts, library, printing};
 use crate::locks::{Lock, Rank};
 use relight::Inventory;
-use relight_sys::hash::WordSet;
+use relight_sys::hash::{WordMap, WordSet};
 use relight_sys::restart::heap;
+use std::sync::Weak;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
 static VERSION: AtomicU64 = AtomicU64::new(1);
 
 /// The kernels and graphs that have been launched in this version, each with its context.
 static LAUNCHED: Lock<WordSet<(usize, CUcontext)>> = Lock::new(Rank::Leaf);
+
+/// What a library or a module was loaded from.
+pub trait Source: Send + Sync {
+    /// The image, in a form that can be loaded alone.
+    fn bytes(&self) -> Option<&[u8]>;
+}
+
+/// Each lasts as long as the recipe of its entry.
+static SOURCES: Lock<WordMap<record::Id, Weak<dyn Source>>> = Lock::new(Rank::Leaf);
+
+pub fn note_source(code: record::Id, source: Weak<dyn Source>) {
+    let mut sources = SOURCES.lock();
+    if sources.len() == sources.capacity() {
+        sources.retain(|_, source| source.strong_count() > 0);
+    }
+    sources.insert(code, source);
+}
+
+/// A copy of the image that has `kernel`.
+pub fn image_of(kernel: usize) -> Option<Vec<u8>> {
+    // While the record is locked, an unload of an image that the program keeps cannot return.
+    let record = record::lock();
+    let code = record.entries.get(&record.maker_of(kernel)?)?.code?;
+    let source = SOURCES.lock().get(&code)?.upgrade()?;
+    source.bytes().map(Into::into)
+}
 
 /// Changes whenever the handle of a kernel may have come to mean something else.
 #[inline]

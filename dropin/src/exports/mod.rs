@@ -4,7 +4,7 @@
 //! - `lookup` answers `cuGetProcAddress`.
 //! - `entry` has the driver's functions.
 //! - `interface` has the functions that relight adds.
-//! - `digest`, `guard` and `precise` serve the Python package.
+//! - `digest` and `guard` serve the Python package, and `precise` its precise mode.
 //! - `redirect` is `dlopen`.
 
 mod digest;

@@ -372,6 +372,12 @@ impl Ledger {
         queues.map(|(&stream, queue)| (stream, queue.context, queue.latest))
     }
 
+    /// Whether a thread has its turn on a stream. The driver may have its launch, and we not yet.
+    pub fn has_launch_under_way(&self) -> bool {
+        let mut slots = self.queues.values().filter_map(|queue| queue.trail.slot.as_ref());
+        slots.any(|slot| slot.turn.try_lock().is_err())
+    }
+
     /// Where each stream with unfinished work stands.
     pub fn positions(&self, trusts_markers: bool) -> Vec<(Stream, Position)> {
         let unfinished = self.queues.iter().filter(|(_, queue)| queue.work > queue.finished);

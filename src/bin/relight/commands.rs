@@ -1,6 +1,6 @@
 //! Reading the command line, and turning an outcome into an exit status.
 
-use crate::{bench, doctor, drill, matrix, output, rig, run, trial};
+use crate::{bench, doctor, drill, matrix, output, replay, rig, run, trial};
 use clap::Parser;
 use std::process::ExitCode;
 
@@ -19,6 +19,8 @@ struct Arguments {
 enum Command {
     /// Run a program with the drop-in driver, so that it can go on after a GPU fault
     Run(run::Options),
+    /// Run a saved launch alone, and say whether and where it faults
+    Replay(replay::Options),
     /// Run jobs, some of which fault, and check that every good one is right
     Drill(drill::Options),
     /// Examine the driver and the GPUs, and say what to do; exits with 0 if healthy, else 1
@@ -27,6 +29,8 @@ enum Command {
     Matrix(matrix::Options),
     /// Measure relight against raw driver calls and against restarting
     Bench(bench::Options),
+    #[command(hide = true)]
+    ReplayLaunch(replay::launch::Options),
     #[command(hide = true)]
     MatrixCell(matrix::cell::Options),
     #[command(hide = true)]
@@ -43,6 +47,8 @@ pub fn run() -> ExitCode {
     let Arguments { command, json } = Arguments::parse();
     let outcome = match command {
         Command::Run(options) => return run::run(&options),
+        Command::Replay(options) => replay::run(&options, json),
+        Command::ReplayLaunch(options) => replay::launch::run(&options),
         Command::Drill(options) => drill::run(&options, json),
         Command::Doctor(options) => doctor::run(&options, json),
         Command::Matrix(options) => matrix::run(&options, json),

@@ -1,4 +1,4 @@
-//! The `relight` program: `run`, `drill`, `doctor`, `matrix` and `bench`.
+//! The `relight` program: `run`, `replay`, `drill`, `doctor`, `matrix` and `bench`.
 
 #[cfg(target_os = "linux")]
 mod bench;
@@ -14,6 +14,8 @@ mod drill;
 mod matrix;
 #[cfg(target_os = "linux")]
 mod output;
+#[cfg(target_os = "linux")]
+mod replay;
 #[cfg(target_os = "linux")]
 mod rig;
 #[cfg(target_os = "linux")]

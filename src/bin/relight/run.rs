@@ -2,8 +2,8 @@
 
 use crate::output::{Fallible, note};
 use relight::dropin::internal::{
-    DEADLINE_VARIABLE, KILL_UNDER_MPS_VARIABLE, PLAIN_MEMORY_VARIABLE, PRECISE_VARIABLE,
-    QUIET_VARIABLE,
+    DEADLINE_VARIABLE, INCIDENTS_VARIABLE, KILL_UNDER_MPS_VARIABLE, PLAIN_MEMORY_VARIABLE,
+    PRECISE_VARIABLE, QUIET_VARIABLE,
 };
 use std::ffi::{OsStr, OsString};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -28,6 +28,9 @@ pub struct Options {
     /// Kill the program's kernels when it has waited for them this long; the wait then gives 702
     #[arg(long, value_name = "MS", value_parser = clap::value_parser!(u64).range(1..))]
     deadline_ms: Option<u64>,
+    /// Save the launch that faults in this folder, for `relight replay`; implies --precise
+    #[arg(long, value_name = "DIR")]
+    incidents: Option<PathBuf>,
     /// Kill kernels even under MPS, where that can corrupt other programs' work
     #[arg(long)]
     kill_under_mps: bool,
@@ -55,6 +58,10 @@ pub fn run(options: &Options) -> ExitCode {
         }
     };
     command.envs(options.deadline_ms.map(|limit| (DEADLINE_VARIABLE, limit.to_string())));
+    // The program may change its folder.
+    let incidents =
+        options.incidents.iter().map(|it| std::path::absolute(it).unwrap_or(it.clone()));
+    command.envs(incidents.map(|folder| (INCIDENTS_VARIABLE, folder)));
     command.envs(options.plain_memory.then_some((PLAIN_MEMORY_VARIABLE, "1")));
     command.envs(options.kill_under_mps.then_some((KILL_UNDER_MPS_VARIABLE, "1")));
     command.envs(options.precise.then_some((PRECISE_VARIABLE, "1")));

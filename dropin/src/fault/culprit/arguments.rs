@@ -7,6 +7,7 @@ use crate::carried::variables::copies;
 use crate::driver::settings::SETTINGS;
 use crate::driver::types::span;
 use relight::dropin::{Argument, Pointee, Pointer};
+use relight_sys::hash::WordSet;
 
 /// Where Linux puts a program's heap, its mappings and its stacks, and the driver its memory.
 const USUAL_ADDRESSES: std::ops::Range<usize> = 0x5000_0000_0000..1 << 48;
@@ -25,6 +26,16 @@ fn pointee(address: usize) -> Pointee {
         None if is_variable || SETTINGS.plain_memory || is_mapped(address) => Pointee::Unknown,
         None => Pointee::Wild,
     }
+}
+
+/// The pages around `address` that the program has mapped without a gap.
+pub fn mapping_around(address: u64) -> std::ops::Range<u64> {
+    /// Every device's page is this large.
+    const PAGE: u64 = 2 << 20;
+    let (memory, first) = (memory::lock(), address / PAGE);
+    let is_mapped = |page: &u64| memory.mapped.has_mapping_at((page * PAGE) as usize);
+    let before = (0..first).rev().take_while(is_mapped).count() as u64;
+    (first - before) * PAGE..(first + (first..).take_while(is_mapped).count() as u64) * PAGE
 }
 
 /// Whether the process has a mapping there, as it has for all memory of the driver's.
@@ -55,19 +66,21 @@ fn parameter_types(kernel: &str) -> Vec<&str> {
     types
 }
 
-fn pointer(address: usize) -> Pointer {
+pub fn pointer(address: usize) -> Pointer {
     let mut pointer = Pointer::default();
     (pointer.address, pointer.pointee) = (address as u64, pointee(address));
     pointer
 }
 
-/// The pointers into device memory or pinned memory among the aligned words of `bytes`.
+/// The pointers into device memory or pinned memory among the aligned words of `bytes`, each once.
+/// Padding and text can pass for a wild one, so that must be aligned as an allocation is.
 pub fn pointers_in(bytes: &[u8]) -> impl Iterator<Item = Pointer> {
-    let words = bytes.as_chunks().0.iter().map(|&word| usize::from_ne_bytes(word));
+    let (words, mut seen) =
+        (bytes.as_chunks().0.iter().map(|&it| usize::from_ne_bytes(it)), WordSet::default());
     let candidates = words.filter(|it| ADDRESSES.contains(it) || USUAL_ADDRESSES.contains(it));
-    candidates.map(pointer).filter(|it| {
-        ADDRESSES.contains(&(it.address as usize))
-            || !matches!(it.pointee, Pointee::Unknown | Pointee::Wild)
+    candidates.filter(move |&word| seen.insert(word)).map(pointer).filter(|it| match it.pointee {
+        Pointee::Wild => ADDRESSES.contains(&(it.address as usize)) && it.address % 256 == 0,
+        pointee => pointee != Pointee::Unknown,
     })
 }
 

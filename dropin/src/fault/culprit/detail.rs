@@ -30,6 +30,12 @@ impl Inputs {
         Inputs { shape, arguments }
     }
 
+    pub fn are_same(&self, other: &Inputs) -> bool {
+        let sizes = |inputs: &Inputs| inputs.shape.map(|it| (it.grid, it.block));
+        self.arguments == other.arguments
+            && sizes(self).zip(sizes(other)).is_none_or(|(a, b)| a == b)
+    }
+
     /// Each argument's bytes, if they are known.
     pub fn arguments(&self) -> Option<Vec<&[u8]>> {
         let (buffer, layout) = self.arguments.as_ref()?;

@@ -8,6 +8,7 @@ use relight::dropin::{Frame, Launcher};
 use relight_sys::hash::WordMap;
 use rustix::time::{ClockId, clock_gettime};
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use native::demangle;
 
@@ -36,13 +37,26 @@ pub fn leave_backward() {
     IN_BACKWARD.lock().retain(|_, caller| caller.thread != this_thread());
 }
 
+fn now() -> u64 {
+    let now = clock_gettime(ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
 impl Origin {
+    pub fn has_stack_of(&self, other: &Origin) -> bool {
+        (&self.python, &self.native) == (&other.python, &other.native)
+    }
+
+    pub fn age(&self) -> Duration {
+        Duration::from_nanos(now() - self.nanoseconds)
+    }
+
     pub fn here(local: &Local, launched: usize) -> Origin {
-        let (python, now) = (python::stack(), clock_gettime(ClockId::Monotonic));
+        let python = python::stack();
         let mut origin = Origin {
             thread: this_thread(),
             task: python::task(),
-            nanoseconds: now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64,
+            nanoseconds: now(),
             native: python.is_empty().then(|| native::stack(launched)),
             python,
             is_helper: frameworks::is_helper(&local.shared),

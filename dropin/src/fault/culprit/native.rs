@@ -12,6 +12,9 @@ const MOST_FRAMES: usize = 48;
 const MOST_WAYS: usize = 16;
 const MOST_KERNELS: usize = 1 << 14;
 
+/// How the names begin of the CUDA runtime's functions on the way to a launch.
+const RUNTIME: [&str; 4] = ["libcudart_", "cudaLaunch", "__cudaLaunch", "__device_stub_"];
+
 /// Each frame's return address, with its stack pointer at that call. The innermost is first.
 pub type Calls = Arc<[(usize, usize)]>;
 
@@ -71,7 +74,7 @@ fn loaded_at(address: usize) -> Option<(usize, String, Option<String>)> {
     }
 }
 
-/// The frames outside the drop-in, the innermost last. Reading the files' debugging information
+/// The frames from `main` on and outside the drop-in and the runtime, the innermost last. Reading the files' debugging information
 /// gives `with_lines`, and takes long for a framework's libraries.
 pub fn frames(calls: &Calls, with_lines: bool) -> Vec<Frame> {
     let own = loaded_at(frames as *const () as usize).map(|it| it.0);
@@ -95,7 +98,10 @@ pub fn frames(calls: &Calls, with_lines: bool) -> Vec<Frame> {
             frames.push(Frame::new(file, 0, name));
         }
     }
-    backtrace::clear_symbol_cache();
+    frames.retain(|frame| !RUNTIME.iter().any(|name| frame.function.starts_with(name)));
+    frames.truncate(
+        frames.iter().position(|it| it.function == "main").map_or(usize::MAX, |at| at + 1),
+    );
     frames.reverse();
     frames
 }

@@ -174,8 +174,8 @@ fn make(graph: CUgraphExec, context: CUcontext, board: &Arc<Board>) -> Option<Sh
 /// `handle` must be a live node that does `work`.
 unsafe fn read_part(handle: CUgraphNode, work: &Work, after: Vec<usize>) -> Part {
     let (launched, inputs) = match work {
-        // SAFETY: passed on to the caller.
         Work::Kernel(kernel) => {
+            // SAFETY: passed on to the caller.
             (Some(kernel.needed.handle), unsafe { inputs_of(handle, kernel) }.ok())
         }
         Work::Copy(..) | Work::Fill(..) => (Some(0), None),

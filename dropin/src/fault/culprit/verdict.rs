@@ -1,9 +1,10 @@
 //! From the markers to the suspects, and to the culprit if only one thing can be.
 
 use super::detail::{Inputs, KernelLaunch};
+use super::incident::Draft;
 use super::launcher::{Origin, demangle};
 use super::shadows::GraphLaunch;
-use super::{arguments, stalls};
+use super::{arguments, captured, stalls};
 use crate::carried::graphs::known;
 use crate::carried::record::{self, Key};
 use crate::driver::printing;
@@ -32,10 +33,22 @@ const OF_ANY_WORK: [Code; 3] = [Code::ILLEGAL_ADDRESS, Code::LAUNCH_FAILED, Code
 /// A report describes this many running launches at most.
 const MOST_RUNNING: usize = 64;
 
-#[derive(Clone, Default)]
 pub struct Verdict {
     pub suspects: Vec<Suspect>,
-    pub blame: Blame,
+    blame: Blame,
+    /// The culprit's launch, if that is to be saved.
+    pub draft: Option<Draft>,
+}
+
+impl Verdict {
+    /// With what has become known since.
+    pub fn blame(&self) -> Blame {
+        let mut blame = self.blame.clone();
+        blame.assertion = printing::assertion().or(blame.assertion);
+        let path = self.draft.as_ref().and_then(|draft| draft.path.as_ref());
+        blame.incident = path.map(|path| path.to_string_lossy().into());
+        blame
+    }
 }
 
 /// A kernel that may have been running.
@@ -43,7 +56,8 @@ struct Candidate {
     ticket: Ticket,
     stream: Stream,
     kernel: usize,
-    in_graph: bool,
+    /// The graph that it is part of.
+    graph: Option<usize>,
     origin: Option<Origin>,
     inputs: Inputs,
     has_stalled: bool,
@@ -68,8 +82,11 @@ fn kernels_of(launched: usize) -> (Vec<usize>, bool) {
 impl Scene {
     fn read() -> Scene {
         // Once the driver has written a core dump it calls all work complete, and may mark it so.
-        let positions = tracker::lock().ledger.positions(!debugger::has_dumped());
-        let mut scene = Scene::default();
+        let (has_gap, positions) = {
+            let ledger = &tracker::lock().ledger;
+            (ledger.has_launch_under_way(), ledger.positions(!debugger::has_dumped()))
+        };
+        let mut scene = Scene { has_gap, ..Scene::default() };
         for (stream, position) in positions {
             scene.has_gap |= position.has_gap;
             position.running.into_iter().for_each(|(step, detail)| scene.add(stream, step, detail));
@@ -88,7 +105,7 @@ impl Scene {
             ticket,
             stream,
             kernel,
-            in_graph,
+            graph: bool::then_some(in_graph, launched),
             origin: origin.cloned(),
             inputs,
             has_stalled,
@@ -185,7 +202,7 @@ fn distinct<T, K: Eq + std::hash::Hash>(mut items: Vec<T>, key: impl Fn(&T) -> K
 fn describe(candidate: &Candidate, kernel: &str) -> Launch {
     let mut launch = Launch::default();
     (launch.kernel, launch.name) = (kernel.into(), short_name(kernel));
-    (launch.stream, launch.in_graph) = (candidate.stream.to_string(), candidate.in_graph);
+    (launch.stream, launch.in_graph) = (candidate.stream.to_string(), candidate.graph.is_some());
     launch.launcher = candidate.origin.as_ref().map(Origin::describe);
     launch.shape = candidate.inputs.shape;
     launch.arguments =
@@ -204,11 +221,20 @@ pub fn reach() -> Verdict {
             scene.candidates.retain(is_possible);
         }
     }
-    let is_certain = state::any_fault().is_some_and(|fault| scene.is_certain(&fault));
+    let certain = state::any_fault().filter(|fault| scene.is_certain(fault));
+    let (is_certain, mut draft) = (certain.is_some(), None);
     let mut candidates = scene.candidates;
     blame.precise = !candidates.is_empty() && candidates.iter().all(|it| it.origin.is_some());
-    if is_certain {
-        blame.culprit = Some(describe(&candidates[0], &names.of(candidates[0].kernel).1));
+    if let Some((fault, only)) = certain.zip(candidates.first()) {
+        let (symbol, kernel) = &names.of(only.kernel).clone();
+        let mut culprit = describe(only, kernel);
+        // A node can name a kernel by another handle than its launch did.
+        let is_kernel = |handle| names.of(handle).0 == *symbol;
+        let capture = only.graph.and_then(|graph| captured::origin(graph, &only.inputs, is_kernel));
+        culprit.captured_by = capture.as_ref().map(Origin::describe);
+        blame.culprit = Some(culprit);
+        let age = only.origin.as_ref().map(Origin::age).unwrap_or_default();
+        draft = Draft::new(&fault, &blame, only.kernel, symbol, &only.inputs, age);
     } else if blame.precise && !scene.has_gap && candidates.len() <= MOST_RUNNING {
         blame.running = candidates.iter().map(|it| describe(it, &names.of(it.kernel).1)).collect();
     }
@@ -234,5 +260,5 @@ pub fn reach() -> Verdict {
     let never_ran = scene.never_ran.iter().filter(|it| kernels.insert(it.1));
     let never_ran = never_ran.map(|it| short_name(&names.of(it.1).1));
     blame.kernels_not_run = never_ran.filter(|name| seen.insert(name.clone())).collect();
-    Verdict { suspects, blame }
+    Verdict { suspects, blame, draft }
 }
