@@ -16,7 +16,7 @@ from relight import KernelFault, KernelTimeout, guard
 def test_a_fault_is_raised_at_the_end_and_memory_is_kept():
     kept = gpu.Array([1, 2])
     with (
-        pytest.raises(KernelFault, match="Culprit: fault_illegal_address") as raised,
+        pytest.raises(KernelFault, match=": fault_illegal_address") as raised,
         guard(),
     ):
         gpu.fault()

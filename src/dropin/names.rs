@@ -67,7 +67,7 @@ pub fn short_name(kernel: &str) -> String {
         }
     }
     let name = if kernel.contains(['(', '<']) { function_name(kernel) } else { kernel };
-    match hints.is_empty() {
+    match hints.is_empty() || name == kernel {
         true => format!("{name:.LONGEST$}"),
         false => format!("{name:.LONGEST$}<{:.LONGEST$}>", hints.join(", ")),
     }

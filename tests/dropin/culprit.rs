@@ -3,7 +3,7 @@
 use crate::common::assert_has;
 use crate::cuda::*;
 use crate::harness::{self, Test, tests};
-use crate::replay;
+use crate::{culprit, replay};
 use relight::dropin::Report;
 use relight::kernels;
 use std::process::Command;
@@ -12,18 +12,18 @@ use std::time::Duration;
 const LONG: Duration = Duration::from_secs(3);
 
 const BY_DEFAULT: &[Test] = tests![
-    markers_leave_sixteen_suspects_at_most,
-    a_lone_launch_is_the_culprit_unless_a_copy_could_be,
+    culprit::markers_leave_sixteen_suspects_at_most,
+    culprit::a_lone_launch_is_the_culprit_unless_a_copy_could_be,
 ];
 
 const PRECISE: &[Test] = tests![
-    the_one_launch_is_named_with_its_stack_and_arguments,
-    two_busy_streams_give_no_culprit_and_one_suspect_each,
-    a_stream_that_waits_for_the_culprit_is_no_suspect,
-    the_culprit_outlives_its_stream_and_its_module,
-    threads_on_one_stream_are_told_apart,
-    a_kernel_inside_a_graph_is_named,
-    a_kill_blames_only_a_kernel_that_has_taken_long,
+    culprit::the_one_launch_is_named_with_its_stack_and_arguments,
+    culprit::two_busy_streams_give_no_culprit_and_one_suspect_each,
+    culprit::a_stream_that_waits_for_the_culprit_is_no_suspect,
+    culprit::the_culprit_outlives_its_stream_and_its_module,
+    culprit::threads_on_one_stream_are_told_apart,
+    culprit::a_kernel_inside_a_graph_is_named,
+    culprit::a_kill_blames_only_a_kernel_that_has_taken_long,
 ];
 
 pub fn serve() {

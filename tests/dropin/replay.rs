@@ -3,6 +3,7 @@
 use crate::common::{assert_has, relight_program};
 use crate::cuda::*;
 use crate::harness::{self, Test, tests};
+use crate::replay;
 use relight::dropin::internal::Bundle;
 use serde_json::Value;
 use std::os::unix::fs::PermissionsExt;
@@ -11,11 +12,11 @@ use std::process::Command;
 use std::time::Duration;
 
 pub const TESTS: &[Test] = tests![
-    a_saved_launch_faults_again_with_its_own_memory,
-    a_program_that_exits_or_aborts_at_its_fault_leaves_a_bundle,
-    a_bundle_keeps_to_its_limit_and_one_that_cannot_be_written_fails_no_recovery,
-    an_assertion_and_a_hang_are_replayed_too,
-    a_damaged_bundle_gets_a_clear_error,
+    replay::a_saved_launch_faults_again_with_its_own_memory,
+    replay::a_program_that_exits_or_aborts_at_its_fault_leaves_a_bundle,
+    replay::a_bundle_keeps_to_its_limit_and_one_that_cannot_be_written_fails_no_recovery,
+    replay::an_assertion_and_a_hang_are_replayed_too,
+    replay::a_damaged_bundle_gets_a_clear_error,
 ];
 
 pub const PROGRAMS: &[Test] = tests![recovers, exits, aborts, asserts_and_hangs];
@@ -73,6 +74,7 @@ fn save(folder: &Path, before: &str, program: &str) -> (Vec<PathBuf>, String) {
 
 fn replay(bundle: &Path, options: &[&str]) -> Value {
     let mut command = Command::new(relight_program());
+    command.env("RELIGHT_SIM_PRINT", "1");
     let output = command.args(["replay", "--json"]).arg(bundle).args(options).output().unwrap();
     let findings: Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!(output.status.success(), findings["error"].is_null(), "{findings}");

@@ -13,19 +13,23 @@ use std::time::{Duration, Instant};
 
 const WATCHDOG: Duration = Duration::from_millis(100);
 
+/// Other tests' output stays clean: it prints only into a stream without a file, which is the
+/// drop-in's, or if `RELIGHT_SIM_PRINT` is set.
 #[cfg(target_os = "linux")]
 fn print_error(text: &str) {
     unsafe extern "C" {
         static stderr: *mut libc::FILE;
     }
     // SAFETY: the text has this length, and the stream is the C library's.
-    unsafe { libc::fwrite(text.as_ptr().cast(), 1, text.len(), stderr) };
+    unsafe {
+        if libc::fileno(stderr) < 0 || std::env::var_os("RELIGHT_SIM_PRINT").is_some() {
+            libc::fwrite(text.as_ptr().cast(), 1, text.len(), stderr);
+        }
+    }
 }
 
 #[cfg(not(target_os = "linux"))]
-fn print_error(text: &str) {
-    eprint!("{text}");
-}
+fn print_error(_: &str) {}
 
 impl Call<'_> {
     /// Takes every stream as far as it can go.

@@ -6,7 +6,7 @@ __global__ void fill(int *out, long at) { out[threadIdx.x == 40 && blockIdx.x ==
 
 __attribute__((noinline)) void innocent_caller(int *out) { fill<<<4, 64>>>(out, 1); }
 
-__attribute__((noinline)) void guilty_caller(int *out) { fill<<<4, 64>>>(out, 1L << 36); }
+__attribute__((noinline)) void guilty_caller(int *out) { fill<<<4, 64>>>(out, 1UL << 36U); }
 
 int main() {
     int *out = nullptr;

@@ -12,6 +12,7 @@ use std::sync::{Arc, LazyLock};
 
 /// A deeper stack loses its outermost frames.
 const MOST_FRAMES: usize = 256;
+const USUAL_FRAMES: usize = 48;
 const MOST_PLACES: usize = 1 << 15;
 
 /// Offsets in `PyThreadState`, in a frame and in `PyCodeObject`, from CPython's headers.
@@ -28,6 +29,8 @@ struct Layout {
     file: usize,
     first_line: usize,
     line_table: usize,
+    /// A number that no other code has had, or zero once those have run out.
+    version: Option<usize>,
 }
 
 const V3_10: Layout = Layout {
@@ -40,6 +43,7 @@ const V3_10: Layout = Layout {
     file: 104,
     first_line: 40,
     line_table: 120,
+    version: None,
 };
 const V3_11: Layout = Layout {
     innermost: &[56, 8],
@@ -51,6 +55,7 @@ const V3_11: Layout = Layout {
     file: 112,
     first_line: 72,
     line_table: 136,
+    version: None,
 };
 const V3_12: Layout = Layout {
     innermost: &[56, 0],
@@ -59,6 +64,7 @@ const V3_12: Layout = Layout {
     code: 0,
     bytecode: Some(192),
     first_line: 68,
+    version: Some(92),
     ..V3_11
 };
 const V3_13: Layout = Layout { innermost: &[72], bytecode: Some(200), ..V3_12 };
@@ -121,9 +127,10 @@ static INTERPRETER: LazyLock<Option<Interpreter>> = LazyLock::new(|| {
     }
 });
 
-/// A place in some code that has been seen before. Other code may have that address by now, so all
-/// that the frame was made from is compared.
+/// A place in some code that has been seen before. Other code may have that address by now, so its
+/// version is compared, or without one all that the frame was made from.
 struct Place {
+    version: u32,
     /// The first line, then the file's and the name's length and characters.
     identity: Vec<u32>,
     line_table: Vec<u8>,
@@ -158,7 +165,8 @@ pub fn task() -> u64 {
 pub fn stack() -> Vec<Arc<Frame>> {
     static PLACES: Lock<Places> = Lock::new(Rank::Leaf);
     let Some((python, state)) = this_thread() else { return Vec::new() };
-    let (layout, mut stack, mut places) = (python.layout, Vec::new(), PLACES.lock());
+    let (layout, mut stack, mut places) =
+        (python.layout, Vec::with_capacity(USUAL_FRAMES), PLACES.lock());
     // SAFETY: the frames are this thread's and have this layout, and each keeps its code alive.
     unsafe {
         let follow = |from: usize, &offset: &usize| if from == 0 { 0 } else { field(from, offset) };
@@ -174,7 +182,7 @@ pub fn stack() -> Vec<Arc<Frame>> {
                     None => (field::<c_int>(frame, layout.instruction) as usize).wrapping_mul(2),
                 };
                 let found = places.frame(python, code, offset);
-                stack.extend((found.line > 0 && found.file != "<shim>").then(|| found.clone()));
+                stack.extend((found.line > 0 && found.file != "<shim>").then_some(found));
             }
             frame = field(frame, layout.previous);
         }
@@ -186,11 +194,17 @@ pub fn stack() -> Vec<Arc<Frame>> {
 impl Places {
     /// # Safety
     /// `code` must be a live code object.
-    unsafe fn frame(&mut self, python: &Interpreter, code: Object, offset: usize) -> &Arc<Frame> {
+    unsafe fn frame(&mut self, python: &Interpreter, code: Object, offset: usize) -> Arc<Frame> {
         let (Places { known, identity }, layout) = (self, python.layout);
         // SAFETY: passed on to the caller. These fields are two strings and some bytes, and there is
         // room for each string.
         unsafe {
+            let version = layout.version.map_or(0, |at| field(code, at));
+            if let Some(place) =
+                known.get(&(code, offset)).filter(|it| version != 0 && it.version == version)
+            {
+                return place.frame.clone();
+            }
             identity.clear();
             identity.push(field(code, layout.first_line));
             for text in field::<[Object; 2]>(code, layout.file) {
@@ -203,7 +217,9 @@ impl Places {
             let table = field(code, layout.line_table);
             let length = (python.bytes_length)(table) as usize;
             let table = std::slice::from_raw_parts((python.bytes_start)(table), length);
-            let is_same = |it: &Place| it.identity == *identity && it.line_table == table;
+            let is_same = |it: &Place| {
+                it.version == version && it.identity == *identity && it.line_table == table
+            };
             if !known.get(&(code, offset)).is_some_and(is_same) {
                 let (file, name) = identity[2..].split_at(identity[1] as usize);
                 let line = (python.line_of)(code, offset as c_int).max(0) as u32;
@@ -211,11 +227,12 @@ impl Places {
                 if known.len() >= MOST_PLACES {
                     known.clear();
                 }
-                let place = Place { identity: identity.clone(), line_table: table.into(), frame };
+                let place =
+                    Place { version, identity: identity.clone(), line_table: table.into(), frame };
                 known.insert((code, offset), place);
             }
         }
-        &known[&(code, offset)].frame
+        known[&(code, offset)].frame.clone()
     }
 }
 

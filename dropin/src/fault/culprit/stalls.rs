@@ -1,9 +1,9 @@
 //! Which launches have been running for long. A time limit can also pass over many short kernels,
 //! and the one that is running at the kill has then done nothing wrong.
 
-use super::super::ages::Ages;
 use super::shadows::GraphLaunch;
 use crate::driver::{settings, state};
+use crate::fault::ages::Ages;
 use crate::locks::{Lock, Rank};
 use crate::work::effect::{Detail, Ticket};
 use crate::work::tracker;

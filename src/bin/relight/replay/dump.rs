@@ -84,8 +84,10 @@ mod tests {
 
     const CODE: u64 = 0x7F00_0000_0000;
 
-    /// Each section has its type, its table's number and its row there, and its rows.
-    fn elf(sections: &[(u32, [u32; 2], Vec<Vec<u8>>)]) -> Vec<u8> {
+    /// A section's type, its parent's number with its row there, and its own rows.
+    type Table = (u32, [u32; 2], Vec<Vec<u8>>);
+
+    fn elf(sections: &[Table]) -> Vec<u8> {
         let names = (object::elf::SHT_STRTAB, [0; 2], vec![b"\0.debug_line\0".to_vec()]);
         let (mut file, mut table) = (b"\x7fELF\x02\x01\x01".to_vec(), vec![0; 64]);
         file.resize(64, 0);
