@@ -18,14 +18,18 @@ pub(super) fn is_bound_privately(domain: u64) -> bool {
     PRIVATE.get() == domain
 }
 
-/// Whether this thread is in the [`Scope`] of `domain`, and still has `context` current.
+/// Whether this thread is in the [`Scope`] of `domain`.
 #[inline(always)]
-pub(super) fn is_bound_by_scope(api: &Api, domain: u64, context: CUcontext) -> bool {
-    let mut current = null_mut();
-    // SAFETY: the pointer is to a live value, and a scope is only ever on the shared copy.
+pub(super) fn is_in_scope(domain: u64) -> bool {
     SCOPED.get() == domain
-        && unsafe { api.cuCtxGetCurrent(&mut current) }.is_ok()
-        && current == context
+}
+
+/// Whether this thread has `context` current. Within a scope, another library may have changed that.
+#[inline(always)]
+pub(super) fn is_current(api: &Api, context: CUcontext) -> bool {
+    let mut current = null_mut();
+    // SAFETY: the pointer is to a live value.
+    unsafe { api.cuCtxGetCurrent(&mut current) }.is_ok() && current == context
 }
 
 /// For after code that may have changed this thread's context in a private copy.

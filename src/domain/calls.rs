@@ -79,7 +79,7 @@ impl Domain {
         fork::check()?;
         let inside = self.gate.enter().map_err(|state| self.refusal(state))?;
         let mut care = None;
-        if is_timed || !self.is_bound() {
+        if is_timed || !self.is_bound(kind) {
             rarely();
             if let Err(error) = self.take_care(care.insert(Care::default()), is_timed, kind, site) {
                 let left = self.leave_with_care(inside, care, Some(error), kind, site);
@@ -149,10 +149,27 @@ impl Domain {
 
     /// Whether a call can be made on this thread as it is. It must be asked inside the gate.
     #[inline(always)]
-    fn is_bound(&self) -> bool {
+    fn is_bound(&self, kind: CallKind) -> bool {
         binding::is_bound_privately(self.number)
             || self.sentinel.get().is_none()
-                && binding::is_bound_by_scope(self.api(), self.number, self.context.0)
+                && binding::is_in_scope(self.number)
+                && (kind == CallKind::OwnLaunch || binding::is_current(self.api(), self.context.0))
+    }
+
+    /// Makes a launch that has failed once more, if another library had taken the thread over within
+    /// a scope. To ask before each launch would cost a hundredth of it. This must be inside the gate.
+    #[cold]
+    pub fn launch_again(
+        &self,
+        error: CallError,
+        launch: impl FnOnce() -> Result<(), CallError>,
+    ) -> Result<(), CallError> {
+        if !binding::is_in_scope(self.number) || binding::is_current(self.api(), self.context.0) {
+            return Err(error);
+        }
+        // SAFETY: the context is alive inside the gate.
+        let _binding = unsafe { self.bind(true) }?;
+        launch()
     }
 
     /// Times and binds a call that is inside the gate.
@@ -169,7 +186,7 @@ impl Domain {
             return Ok(());
         }
         // SAFETY: the context is alive inside the gate.
-        let bound = unsafe { self.bind(kind == CallKind::Launch) };
+        let bound = unsafe { self.bind(kind.is_launch()) };
         care.binding = Some(bound.inspect_err(|_| care.is_unbound = true)?);
         self.check_reset(site, &mut care.has_found_fault)
     }
@@ -276,7 +293,7 @@ impl Domain {
         }
         // A launch was bound without relaxing the capture mode, which a query needs.
         // SAFETY: the context is alive inside the gate.
-        let _binding = (kind == CallKind::Launch).then(|| unsafe { self.bind(false) });
+        let _binding = kind.is_launch().then(|| unsafe { self.bind(false) });
         let Err(second) = self.query_probe(self.api()) else { return false };
         let mut fault = if self.is_trapping.load(SeqCst) {
             Fault::new(Cause::Killed, second.code, "a deadline", site)

@@ -31,6 +31,9 @@ pub(crate) enum CallKind {
     Blocking,
     /// A launch, which waits for its own kernel under `CUDA_LAUNCH_BLOCKING`.
     Launch,
+    /// The same, on a stream of relight's own. That names its context, so the launch either goes
+    /// there or fails, whichever context is current.
+    OwnLaunch,
     /// A copy that is waited for at once, and so is never in the timeline.
     Copy,
     /// The caller's own code, which may wait for work that it has launched.
@@ -41,11 +44,16 @@ pub(crate) enum CallKind {
 }
 
 impl CallKind {
+    #[inline(always)]
+    pub(super) fn is_launch(self) -> bool {
+        matches!(self, CallKind::Launch | CallKind::OwnLaunch)
+    }
+
     /// How often it must be found overdue before a kill, if the timeline knows of no running work.
     fn looks_while_idle(self) -> u32 {
         match self {
             // These may be waiting for kernels that the timeline has not heard of.
-            CallKind::Launch | CallKind::Raw => 0,
+            CallKind::Launch | CallKind::OwnLaunch | CallKind::Raw => 0,
             // This waits for the GPU too, which may be taking turns with another context.
             CallKind::Copy => LOOKS_WHILE_IDLE / 5,
             CallKind::Quick | CallKind::Blocking | CallKind::Polling => LOOKS_WHILE_IDLE,
@@ -56,7 +64,7 @@ impl CallKind {
     fn due(self, deadline: &Deadline) -> Option<Instant> {
         let at = deadline.at.filter(|_| deadline.on_timeout != OnTimeout::Leave)?;
         let (at, allowance) = match self {
-            CallKind::Quick | CallKind::Launch => (at, LONG_ALLOWANCE),
+            CallKind::Quick | CallKind::Launch | CallKind::OwnLaunch => (at, LONG_ALLOWANCE),
             CallKind::Blocking | CallKind::Copy | CallKind::Raw => (at, SHORT_ALLOWANCE),
             CallKind::Polling => {
                 (at.checked_add(deadline.grace.max(SHORT_ALLOWANCE))?, SHORT_ALLOWANCE)

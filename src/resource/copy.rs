@@ -184,7 +184,7 @@ impl Stream {
         to: Use<'_>,
         from: Use<'_>,
         len: usize,
-        copy: impl FnOnce(&Api, CUstream) -> Result<(), CallError>,
+        copy: impl FnMut(&Api, CUstream) -> Result<(), CallError>,
     ) -> Result<()> {
         if len == 0 {
             return self.generation.domain.check();

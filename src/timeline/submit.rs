@@ -38,7 +38,7 @@ impl Timeline {
         queue: &Arc<Queue>,
         name: Name,
         uses: &[Use<'_>],
-        work: impl FnOnce(&Api, CUstream) -> Result<(), CallError>,
+        mut work: impl FnMut(&Api, CUstream) -> Result<(), CallError>,
     ) -> Result<()> {
         let (site, progress) = (Location::caller(), &*queue.progress);
         let is_pace_due = progress.queued() >= queue.paced.load(Relaxed) + PACE;
@@ -50,7 +50,11 @@ impl Timeline {
             self.prepare(queue, uses)?;
             _turn = (name != Name::NONE).then(|| self.take_turn(queue)).flatten();
         }
-        let kind = if name == Name::NONE { CallKind::Quick } else { CallKind::Launch };
+        let kind = match queue.kind {
+            _ if name == Name::NONE => CallKind::Quick,
+            StreamKind::Owned => CallKind::OwnLaunch,
+            _ => CallKind::Launch,
+        };
         let mut position = None;
         let queued = self.domain.call_as(
             kind,
@@ -63,7 +67,10 @@ impl Timeline {
                     name,
                     site,
                     #[inline(always)]
-                    || work(api, queue.raw.0),
+                    || {
+                        let first = work(api, queue.raw.0);
+                        first.or_else(|it| self.domain.launch_again(it, || work(api, queue.raw.0)))
+                    },
                 );
                 result
             },

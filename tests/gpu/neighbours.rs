@@ -26,6 +26,16 @@ fn become_host(api: &Api) -> (CUcontext, CUstream) {
     (context, stream)
 }
 
+pub fn a_launch_goes_to_its_own_context_when_the_host_has_taken_a_scope_over() {
+    let driver = driver();
+    let (api, (context, kit)) = (driver.shared_api().unwrap(), open(Isolation::Shared));
+    let in_scope = || {
+        let (host, _) = become_host(api);
+        assert_eq!((kit.echo(5).unwrap(), current(api)), (5, host));
+    };
+    context.while_current(in_scope).unwrap();
+}
+
 pub fn the_hosts_context_and_buffers_are_untouched() {
     let (driver, mut address, mut found) = (driver(), 0, 0u32);
     let api = driver.shared_api().unwrap();

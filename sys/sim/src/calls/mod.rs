@@ -170,7 +170,13 @@ impl<'a> Call<'a> {
             Some((None, _)) => self.any_context()?,
             _ => Some(self.context()?),
         };
-        let found = self.copy.things.get_mut(&id).filter(|(it, _)| it.is_none() || *it == current);
+        let found = self.copy.things.get_mut(&id);
+        let is_foreign = found.as_ref().is_some_and(|(it, _)| it.is_some() && *it != current);
+        // The real driver checks the context of a launch, and may not survive any other mix-up.
+        if is_foreign && self.function.contains("Launch") {
+            return Err(Code::INVALID_HANDLE);
+        }
+        let found = found.filter(|_| !is_foreign);
         found.and_then(|(_, thing)| pick(thing)).ok_or_else(|| {
             self.machine
                 .violation(format!("{}: handle {id:#x} is stale or foreign", self.function));
