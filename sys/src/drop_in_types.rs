@@ -94,7 +94,51 @@ pub struct CUDA_MEM_ALLOC_NODE_PARAMS {
     pub dptr: usize,
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct CUipcMemHandle {
+    pub reserved: [u8; 64],
+}
+
+pub type CUipcEventHandle = CUipcMemHandle;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CUDA_BATCH_MEM_OP_NODE_PARAMS {
+    pub ctx: usize,
+    pub count: c_uint,
+    pub paramArray: usize,
+    pub flags: c_uint,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CUstreamBatchMemOpParams {
+    pub pad: [u64; 6],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CUDA_RESOURCE_DESC {
+    pub resType: c_uint,
+    /// For memory: its address, its format with its channels, and then either its length or its
+    /// width, height and pitch.
+    pub res: [usize; 16],
+    pub flags: c_uint,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CUDA_TEXTURE_DESC {
+    pub words: [c_uint; 26],
+}
+
 crate::types::constants! {
+    CU_RESOURCE_TYPE_LINEAR = 2,
+    CU_RESOURCE_TYPE_PITCH2D = 3,
+    CU_USER_OBJECT_NO_DESTRUCTOR_SYNC = 1,
+    CU_GRAPH_NODE_TYPE_BATCH_MEM_OP = 12,
+    CU_EVENT_INTERPROCESS = 4,
     CU_GRAPH_NODE_TYPE_KERNEL = 0,
     CU_GRAPH_NODE_TYPE_MEMCPY = 1,
     CU_GRAPH_NODE_TYPE_MEMSET = 2,

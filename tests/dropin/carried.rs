@@ -250,7 +250,6 @@ pub fn small_allocations_share_pages_and_give_them_back() {
         (addresses[7], 4096)
     );
     assert_eq!(code!(cuMemFree_v2(addresses[7] + 8)), 1);
-    assert_eq!(code!(cuIpcGetMemHandle(&mut [0u8; 64], addresses[0])), 801);
     addresses.into_iter().for_each(|address| cu!(cuMemFree_v2(address)));
     assert_eq!(free(), before);
 }

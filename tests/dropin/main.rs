@@ -17,9 +17,11 @@ mod carried;
 mod differential;
 mod launcher;
 mod lost_work;
+mod objects;
 mod other_threads;
 mod portable;
 mod recipes;
+mod sharing;
 mod simulated;
 mod variables;
 
@@ -38,6 +40,8 @@ const SIMULATED: &[Test] = tests![
     simulated::what_is_not_carried_is_named_and_lost_only_by_consent,
     simulated::a_lookup_gives_the_drivers_choice_and_an_unknown_function_is_not_carried,
     simulated::both_gpus_come_back_with_their_peer_access,
+    simulated::a_plain_copy_works_between_gpus_without_peer_access,
+    simulated::a_function_that_the_driver_lacks_is_not_found,
     simulated::making_and_destroying_things_keeps_the_record_bounded,
     simulated::two_hundred_recoveries_leave_nothing,
 ];

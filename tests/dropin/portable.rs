@@ -1,7 +1,9 @@
 //! The tests that hold on any driver. The GPU suite runs them too.
 
 use crate::harness::{Test, tests};
-use crate::{carried, differential, lost_work, other_threads, recipes, variables};
+use crate::{
+    carried, differential, lost_work, objects, other_threads, recipes, sharing, variables,
+};
 
 pub const TESTS: &[Test] = tests![
     recipes::destroy_then_create_works_and_libraries_stay,
@@ -25,6 +27,14 @@ pub const TESTS: &[Test] = tests![
     carried::the_report_names_what_may_not_have_run,
     carried::small_allocations_share_pages_and_give_them_back,
     carried::thousands_of_allocations_recover_under_a_limit_of_1024_open_files,
+    objects::a_user_object_is_destroyed_once_with_its_last_holder,
+    objects::a_user_object_is_destroyed_after_a_fault_without_any_recovery,
+    objects::textures_keep_their_numbers,
+    sharing::either_process_recovers_and_both_go_on_with_the_same_memory,
+    sharing::a_handle_that_cannot_be_opened_gives_an_error,
+    sharing::another_user_cannot_open_a_handle,
+    sharing::an_event_tells_another_process_what_finished_and_what_was_lost,
+    sharing::virtual_memory_is_exported_and_imported_through_recoveries,
     other_threads::idle_and_blocked_threads_get_through_kills,
     other_threads::a_thread_that_slept_through_the_loss_of_its_work_is_told_once,
     other_threads::a_thread_that_waits_for_the_lost_work_of_another_is_told_once,

@@ -238,6 +238,26 @@ pub fn both_gpus_come_back_with_their_peer_access() {
     near.assert_works();
 }
 
+pub fn a_plain_copy_works_between_gpus_without_peer_access() {
+    set_env("RELIGHT_SIM_DEVICES", "2");
+    let near = Kit::in_primary();
+    write(near.cell, 8);
+    cu!(cuCtxSetCurrent(made!(cuDevicePrimaryCtxRetain(1))));
+    let far = Kit::new();
+    cu!(cuMemcpyDtoDAsync_v2(far.cell, near.cell, 8, 0));
+    assert_eq!(read(far.cell), 8);
+}
+
+pub fn a_function_that_the_driver_lacks_is_not_found() {
+    primary();
+    // SAFETY: it is loaded already, and only addresses are taken.
+    let has = |name| unsafe {
+        libloading::Library::new("libcuda.so").unwrap().get::<usize>(name).is_ok()
+    };
+    let names = ["cuCtxSynchronize_v2", "cuGreenCtxCreate", "cuCtxSynchronize", "relight_recover"];
+    assert_eq!(names.map(has), [false, false, true, true]);
+}
+
 pub fn making_and_destroying_things_keeps_the_record_bounded() {
     let kit = Kit::in_primary();
     let cycle = |turn: usize| {

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 const BUILD: &str = "nvcc -arch=native -std=c++17 -o runtime runtime.cu -lcublas";
-const BUILD_STATE: &str = "nvcc -arch=native -std=c++17 -o state state.cu";
+const BUILD_STATE: &str = "nvcc -arch=native -std=c++17 -o state state.cu -lcuda";
 
 /// Each test's name, what must be installed, and its commands. `run` stands for `relight run`.
 const TESTS: &[(&str, &str, &str)] = &[
@@ -35,6 +35,10 @@ const TESTS: &[(&str, &str, &str)] = &[
         "$BUILD_STATE; CUDA_ENABLE_COREDUMP_ON_EXCEPTION=1 CUDA_COREDUMP_FILE=dump \
          CUDA_COREDUMP_GENERATION_FLAGS=skip_global_memory,skip_abort run ./state dumps",
     ),
+    ("core_dumps_by_request", "nvcc", "$BUILD_STATE; run ./state dumps_by_request"),
+    ("textures", "nvcc", "$BUILD_STATE; run ./state textures"),
+    ("values_that_streams_write", "nvcc", "$BUILD_STATE; run ./state values"),
+    ("a_green_context", "nvcc", "$BUILD_STATE; run ./state green_context"),
     #[cfg(target_arch = "x86_64")]
     ("visits_outside_the_gate", "nvcc", "nvcc -arch=native -o visits visits.cu; run ./visits"),
     ("allocators", "torch", "run python3 background.py allocators"),
@@ -58,6 +62,8 @@ const TESTS: &[(&str, &str, &str)] = &[
     ("data_loaders", "torch", "run python3 pytorch.py loaders"),
     ("idle_and_blocked_threads", "torch", "run python3 pytorch.py threads"),
     ("profiler", "torch", "run python3 pytorch.py profiler"),
+    ("profiler_loaded_by_ctypes", "torch", "LOAD_DROPIN=$LIBRARY python3 pytorch.py profiler"),
+    ("tensors_sent_to_a_child", "torch", "run python3 sharing.py"),
     ("two_hundred_forced_recoveries", "torch", "run python3 pytorch.py soak"),
     ("cupy", "cupy", "run python3 others.py cupy"),
     ("jax", "jax", "run python3 others.py jax"),
@@ -74,6 +80,7 @@ pub fn write_sources() -> tempfile::TempDir {
         ("common.py", include_str!("hosts/common.py")),
         ("others.py", include_str!("hosts/others.py")),
         ("pytorch.py", include_str!("hosts/pytorch.py")),
+        ("sharing.py", include_str!("hosts/sharing.py")),
         ("workload.py", include_str!("hosts/workload.py")),
         ("runtime.cu", include_str!("hosts/runtime.cu")),
         ("relight_dropin.h", include_str!("../../dropin/include/relight_dropin.h")),

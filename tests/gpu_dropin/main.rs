@@ -23,12 +23,16 @@ mod carried;
 mod differential;
 #[path = "../dropin/lost_work.rs"]
 mod lost_work;
+#[path = "../dropin/objects.rs"]
+mod objects;
 #[path = "../dropin/other_threads.rs"]
 mod other_threads;
 #[path = "../dropin/portable.rs"]
 mod portable;
 #[path = "../dropin/recipes.rs"]
 mod recipes;
+#[path = "../dropin/sharing.rs"]
+mod sharing;
 #[path = "../dropin/variables.rs"]
 mod variables;
 

@@ -102,6 +102,12 @@ fn layouts(header: &str) -> Vec<String> {
         }
     }
     layouts! {
+        CUipcMemHandle: reserved;
+        CUipcEventHandle: reserved;
+        CUDA_BATCH_MEM_OP_NODE_PARAMS: ctx, count, paramArray, flags;
+        CUstreamBatchMemOpParams: pad;
+        CUDA_RESOURCE_DESC: resType, res, flags;
+        CUDA_TEXTURE_DESC: words as addressMode;
         CUDA_LAUNCH_PARAMS: function, gridDim as gridDimX, hStream, kernelParams;
         CUDA_MEM_ALLOC_NODE_PARAMS: poolProps, accessDescs, bytesize, dptr;
     }

@@ -1,10 +1,11 @@
 //! Copies and fills: what each reads and writes.
 
 use super::call::Call;
-use super::{queueing, waits};
-use crate::carried::memory::store::ADDRESSES;
+use super::{captures, queueing, waits};
+use crate::carried::memory;
+use crate::carried::memory::store::{self, ADDRESSES};
 use crate::driver::types::*;
-use crate::driver::{Outcome, api};
+use crate::driver::{Outcome, api, contexts};
 use crate::work::effect::{ANYWHERE, Effect};
 use crate::work::tracker;
 use relight_sys::types::{CU_MEMORYTYPE_DEVICE, Side2D};
@@ -52,6 +53,24 @@ pub fn to_host(call: &Call, stream: Option<CUstream>, from: CUdeviceptr, bytes: 
     waits::finishing(call, call.stream(0))
 }
 
+/// A copy that may be between two GPUs without peer access. The driver's own allocations allow that,
+/// but mapped memory, which ours is, only in a call that names both contexts.
+fn across(call: &Call, handle: CUstream, to: usize, from: usize, bytes: usize) -> Outcome {
+    let owners = memory::lock().chunks.owners_apart(to, from);
+    let stream = call.stream(handle);
+    let is_needed = |[one, other]: &[CUcontext; 2]| {
+        contexts::device_of(*one) != contexts::device_of(*other) && !captures::is_capturing(stream)
+    };
+    let Some([to_context, from_context]) = owners.filter(is_needed) else {
+        return to_device(call, handle, to, bytes);
+    };
+    // SAFETY: this is the program's copy, and the contexts are alive while their memory is.
+    let pass_on = || unsafe {
+        api::cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, stream.handle)
+    };
+    to_device(&Call::new(call.function, false, call.local, &pass_on), stream.handle, to, bytes)
+}
+
 /// A copy whose addresses tell its direction.
 pub fn linear(
     call: &Call,
@@ -61,6 +80,7 @@ pub fn linear(
     bytes: usize,
 ) -> Outcome {
     match is_on_device(to) {
+        true if store::spans_devices() => across(call, stream.unwrap_or(0), to, from, bytes),
         true => to_device(call, stream.unwrap_or(0), to, bytes),
         // Between two places on the host, the call need not wait for the stream.
         false => to_host(call, stream.or_else(|| (!is_on_device(from)).then_some(0)), from, bytes),

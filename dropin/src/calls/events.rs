@@ -1,10 +1,10 @@
 //! Events, and the order between streams.
 
 use super::call::Call;
-use super::{captures, objects};
+use super::{captures, ipc, objects};
 use crate::carried::record::Kind;
 use crate::carried::variables::copies;
-use crate::carried::{progress, times};
+use crate::carried::{progress, sharing, times};
 use crate::driver::Outcome;
 use crate::driver::types::*;
 use crate::work::captures::STREAMS;
@@ -16,10 +16,8 @@ use relight_sys::types::CU_EVENT_DISABLE_TIMING;
 pub fn create(call: &Call, made: Out<CUevent>, flags: u32) -> Outcome {
     let kind = Kind::Event { is_timed: flags & CU_EVENT_DISABLE_TIMING == 0 };
     // SAFETY: the pointer is to room for a handle.
-    objects::make_or_promise(call, made, kind, move |made| unsafe {
-        cu!(cuEventCreate(made, flags))
-    })
-    .map(drop)
+    let make = move |made| unsafe { cu!(cuEventCreate(made, flags)) };
+    ipc::create_event(call, flags, || objects::make_or_promise(call, made, kind, make))
 }
 
 fn forget(event: CUevent) {
@@ -29,6 +27,7 @@ fn forget(event: CUevent) {
 
 pub fn destroy(call: &Call, event: CUevent) -> Outcome {
     forget(event);
+    sharing::events::forget(event);
     objects::destroy(call, event)
 }
 
@@ -56,7 +55,7 @@ pub fn record(call: &Call, event: CUevent, stream: CUstream) -> Outcome {
     })?;
     call.forward_release()?;
     note_recorded(call, event, Span::Stream(stream, ticket), true);
-    Ok(())
+    ipc::publish_record(call, event, stream)
 }
 
 /// A call that records all the work of a context in an event.
@@ -78,11 +77,23 @@ pub fn record_context(call: &Call, context: CUcontext, event: CUevent) -> Outcom
     drop(streams);
     call.forward()?;
     note_recorded(call, event, Span::Context(context, ticket), false);
-    Ok(())
+    if sharing::events::page_of(event).is_none() {
+        return Ok(());
+    }
+    let stream = call.stream(0);
+    // SAFETY: the event is the program's.
+    unsafe { cu!(cuStreamWaitEvent(stream.handle, event, 0)) }?;
+    ipc::publish_record(call, event, stream)
+}
+
+/// Comes before work is made to wait for `event`.
+pub fn prepare_wait(call: &Call, event: CUevent) -> Outcome {
+    tracker::tell(call.local, Question::Event(event))?;
+    ipc::await_others(call, event)
 }
 
 pub fn await_on(call: &Call, stream: CUstream, event: CUevent) -> Outcome {
-    tracker::tell(call.local, Question::Event(event))?;
+    prepare_wait(call, event)?;
     call.forward()?;
     let stream = call.stream(stream);
     if !captures::is_capturing(stream) {
@@ -93,7 +104,7 @@ pub fn await_on(call: &Call, stream: CUstream, event: CUevent) -> Outcome {
 
 /// A call that makes all later work of a context wait for an event.
 pub fn await_on_context(call: &Call, event: CUevent) -> Outcome {
-    tracker::tell(call.local, Question::Event(event))?;
+    prepare_wait(call, event)?;
     call.forward()
 }
 

@@ -1,6 +1,7 @@
 //! Following what a program does to its graphs: after each change, what it touched is read again.
 
 use super::call::Call;
+use super::user_objects;
 use crate::carried::code;
 use crate::carried::graphs::known;
 use crate::carried::graphs::node::{self, Node, Nodes, Work};
@@ -89,6 +90,7 @@ fn nodes_of(graph: CUgraph) -> Outcome<Nodes> {
 pub fn instantiate(call: &Call, made: Out<CUgraphExec>, graph: CUgraph, flags: u64) -> Outcome {
     call.forward()?;
     let (handle, nodes) = (made.read()?, nodes_of(graph));
+    user_objects::copy(handle, graph);
     let kept_flags = flags & !u64::from(CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD);
     let mut graphs = known::lock();
     let object = graphs.note_executable(handle, call.context(), graph, kept_flags, nodes);
@@ -109,6 +111,7 @@ pub fn destroy_executable(call: &Call, graph: CUgraphExec) -> Outcome {
 
 pub fn update(call: &Call, graph: CUgraphExec, source: CUgraph) -> Outcome {
     call.forward()?;
+    user_objects::copy(graph, source);
     let nodes = nodes_of(source);
     known::lock().note_update(graph, nodes);
     code::forget_launched(graph);

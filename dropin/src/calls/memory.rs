@@ -106,8 +106,10 @@ fn free_when_idle(call: &Call, context: CUcontext, allocation: Option<Allocation
 /// Takes the allocation that begins at `address`, if that is kept memory.
 pub fn take_allocation(address: usize, is_pinned: bool) -> Outcome<Option<Allocation>> {
     let mut memory = memory::lock();
-    let is_right =
-        |it: Allocation| it.start == address && matches!(it.owner, Owner::Pinned(..)) == is_pinned;
+    let is_right = |it: Allocation| match it.owner {
+        Owner::Opened(_) => false,
+        owner => it.start == address && matches!(owner, Owner::Pinned(..)) == is_pinned,
+    };
     match memory.chunks.find(address) {
         Some(allocation) if !is_right(allocation) => Err(Code::INVALID_VALUE.into()),
         _ => Ok(memory.chunks.remove(address)),

@@ -7,10 +7,12 @@
 //! - `objects` records what is made or set, and `losses` what is not carried.
 //! - `current` follows each thread's contexts.
 //! - `images` and `code` load code.
-//! - `graphs`, `captures`, `streams` and `events` follow those.
-//! - `waits` are the ways to wait for work, and `queueing` is what all queued work goes through.
+//! - `settings` serves core dumps and green contexts.
+//! - `user_objects`, `textures`, `graphs`, `captures` and `streams` follow those.
+//! - `waits` are the ways to wait for work.
+//! - `memory`, `pools`, `virtual_memory` and `pointers` serve memory, and `ipc` shares it.
+//! - `events` follows events, and `queueing` is what all queued work goes through.
 //! - `launches` and `copies` say what each kind of work does.
-//! - `memory`, `pools`, `virtual_memory` and `pointers` serve memory.
 //! - `contexts` makes and ends contexts.
 
 pub mod call;
@@ -22,6 +24,7 @@ pub mod current;
 pub mod events;
 pub mod graphs;
 pub mod images;
+pub mod ipc;
 pub mod launches;
 pub mod losses;
 pub mod memory;
@@ -29,6 +32,9 @@ pub mod objects;
 pub mod pointers;
 pub mod pools;
 mod queueing;
+pub mod settings;
 pub mod streams;
+pub mod textures;
+pub mod user_objects;
 pub mod virtual_memory;
 pub mod waits;

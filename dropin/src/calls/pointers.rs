@@ -4,10 +4,8 @@
 use super::call::Call;
 use crate::carried::memory;
 use crate::carried::memory::chunks::{Allocation, Owner};
-use crate::driver::settings::say;
 use crate::driver::types::*;
 use crate::driver::{Outcome, contexts, state};
-use relight::Code;
 use relight_sys::types::{
     CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMORYTYPE_HOST, CU_POINTER_ATTRIBUTE_BUFFER_ID,
 };
@@ -27,12 +25,14 @@ unsafe fn correct(allocation: Allocation, address: usize, which: u32, value: Poi
     // SAFETY: passed on to the caller.
     let (wide, narrow) = unsafe { (value.to::<usize>(), value.to::<u32>()) };
     let stored = match (which, allocation.owner) {
-        (CU_POINTER_ATTRIBUTE_CONTEXT, Owner::Context(context) | Owner::Pinned(context, _)) => {
-            wide.write(context)
-        }
+        (
+            CU_POINTER_ATTRIBUTE_CONTEXT,
+            Owner::Context(context) | Owner::Pinned(context, _) | Owner::Opened(context),
+        ) => wide.write(context),
         (CU_POINTER_ATTRIBUTE_BUFFER_ID, _) => wide.write(OURS + allocation.serial as usize),
         (CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, _) => wide.write(allocation.start),
         (CU_POINTER_ATTRIBUTE_RANGE_SIZE, _) => wide.write(allocation.bytes),
+        (CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, Owner::Context(_)) => narrow.write(1),
         (CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, _) => narrow.write(0),
         (CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, Owner::Pool(id)) => wide.write(
             memory::lock().pools.by_handle.iter().find(|it| *it.1 == id).map_or(0, |it| *it.0),
@@ -108,19 +108,4 @@ pub fn get_pinned_flags(call: &Call, flags: Out<u32>, address: usize) -> Outcome
 /// Pinned and registered memory is carried only where the device has the host's addresses.
 pub fn get_device_address(call: &Call, found: Out<CUdeviceptr>, address: usize) -> Outcome {
     call.forward_or(|| found.write(address))
-}
-
-/// A call that offers memory to other processes.
-pub fn share(call: &Call, address: usize) -> Outcome {
-    static EXPLAINED: std::sync::Once = std::sync::Once::new();
-    if allocation_at(address).is_none() {
-        return call.forward();
-    }
-    let name = call.name();
-    EXPLAINED.call_once(|| {
-        say(format_args!(
-            "{name} cannot share kept memory; run with --plain-memory, under which only resets work"
-        ))
-    });
-    Err(Code::NOT_SUPPORTED.into())
 }

@@ -10,7 +10,7 @@ use crate::driver::{Outcome, library};
 use relight::Code;
 use relight_sys::types::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR as DESCRIPTOR;
 use std::ops::Range;
-use std::os::fd::IntoRawFd;
+use std::os::fd::{BorrowedFd, IntoRawFd};
 
 type Handle = CUmemGenericAllocationHandle;
 
@@ -57,6 +57,24 @@ pub fn create(
         }
     }
     losses::make(call, losses::DRIVERS_MEMORY, made, Key::Handle, Life::Process)
+}
+
+/// `exported` is what `kind` says.
+pub fn import(call: &Call, made: Out<Handle>, exported: Pointer, kind: u32) -> Outcome {
+    let number = exported.0 as i32;
+    if SETTINGS.plain_memory || kind != DESCRIPTOR || made.is_null() || number < 0 {
+        return losses::make(
+            call,
+            "imported memory that is left to the driver",
+            made,
+            Key::Handle,
+            Life::Process,
+        );
+    }
+    let memory = &mut *memory::lock();
+    // SAFETY: the program passes an open descriptor.
+    let descriptor = unsafe { BorrowedFd::borrow_raw(number) };
+    made.write(memory.mapped.import(&mut memory.store, descriptor)?)
 }
 
 pub fn release(call: &Call, handle: Handle) -> Outcome {
@@ -157,11 +175,12 @@ pub unsafe fn disown(exported: Pointer, kind: u32) {
     }
 }
 
+/// `ask` makes the call with the driver's handle.
 pub fn get_properties(
-    call: &Call,
     properties: Out<CUmemAllocationProp>,
     handle: Handle,
+    ask: impl FnOnce(Handle) -> Outcome,
 ) -> Outcome {
-    let known = memory::lock().mapped.get(handle)?.map(|made| made.properties);
-    known.map_or_else(|| call.forward(), |known| properties.write(known))
+    let known = memory::lock().mapped.get(handle)?.and_then(|made| made.properties);
+    known.map_or_else(|| ask(drivers_handle(handle)?), |known| properties.write(known))
 }

@@ -5,12 +5,14 @@
 //! - `kind` is what each kind must be able to do.
 //! - `objects` are contexts, streams, events and whatever else one call makes.
 //! - `memory` is kept memory.
+//! - `sharing` is memory and events that other processes use.
 //! - `tools` are the drop-in's own stream and kernel in each context.
 //! - `variables` are the modules' variables.
 //! - `parameters` reads a kernel's arguments.
 //! - `code` is libraries and modules with their parts.
 //! - `heap` notices memory from a kernel's `malloc`, which is not carried.
 //! - `times` are the times of events.
+//! - `textures` and `user_objects` are those.
 //! - `graphs` are graphs and executable graphs.
 //! - `progress` keeps all of them up to date as work is seen to finish.
 
@@ -24,18 +26,24 @@ pub mod parameters;
 pub mod progress;
 pub mod record;
 pub mod replay;
+pub mod sharing;
+pub mod textures;
 pub mod times;
 mod tools;
+pub mod user_objects;
 pub mod variables;
 
 use kind::Carried;
 
-pub const KINDS: [&dyn Carried; 7] = [
+pub const KINDS: [&dyn Carried; 10] = [
     &objects::Objects,
     &memory::KeptMemory,
+    &sharing::events::SharedEvents,
     &tools::OwnTools,
     &variables::ModuleVariables,
     &code::LoadedCode,
     &times::EventTimes,
+    &textures::Textures,
     &graphs::AllGraphs,
+    &user_objects::UserObjects,
 ];

@@ -143,8 +143,6 @@ pub struct Entry {
     pub places_variables: bool,
     /// The number that the program was told for it, which the driver's would not stay equal to.
     pub public_id: Option<u64>,
-    /// The program's references to it, where those are counted.
-    pub references: u32,
     pub keys: Vec<Key>,
     pub owners: Vec<Id>,
     owned: BTreeSet<Id>,
@@ -162,7 +160,6 @@ impl Entry {
             code: None,
             places_variables: false,
             public_id: None,
-            references: 0,
             keys: Vec::new(),
             owners: Vec::new(),
             owned: BTreeSet::new(),

@@ -5,7 +5,7 @@
 #![allow(unused_variables, unused_unsafe, unused_mut)]
 
 use super::dispatch::{Needs, Row, dispatch, is_answered_quickly};
-use super::lookup;
+use super::{loader, lookup, profiler};
 use crate::calls::images::Options;
 use crate::calls::pools::Place;
 use crate::calls::*;

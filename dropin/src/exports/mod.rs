@@ -2,15 +2,18 @@
 //!
 //! - `dispatch` takes a call through the gate to its handler.
 //! - `lookup` answers `cuGetProcAddress`.
+//! - `redirect` is `dlopen`, and `loader` corrects what the loader finds.
+//! - `profiler` looks after NVIDIA's profiling library.
 //! - `entry` has the driver's functions.
 //! - `interface` has the functions that relight adds.
 //! - `digest` and `guard` serve the Python package.
-//! - `redirect` is `dlopen`.
 
 mod digest;
 mod dispatch;
 mod entry;
 mod guard;
 mod interface;
+mod loader;
 mod lookup;
+mod profiler;
 mod redirect;

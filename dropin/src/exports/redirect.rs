@@ -20,7 +20,7 @@ struct Onward {
 /// It jumps on instead of calling, since the loader searches by its caller's address.
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
-unsafe extern "C" fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void {
+pub unsafe extern "C" fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void {
     #[cfg(target_arch = "x86_64")]
     std::arch::naked_asm!(
         "push rsi", "call {}", "pop rsi", "mov rdi, rax", "jmp rdx",

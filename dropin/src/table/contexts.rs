@@ -9,7 +9,17 @@ macro_rules! context_rows {
             Nothing cuGetProcAddress_v2:
                 (name: In<c_char>, found: Out<Pointer>, version: i32, flags: u64, status: Out<u32>)
                 => lookup::find(call, name, found, address);
-            Record cuInit: (flags: u32) => contexts::init(call);
+            Record cuInit: (flags: u32) => {
+                loader::hide_missing_functions(address);
+                profiler::prepare();
+                contexts::init(call)
+            };
+            Device cuCoredumpSetAttribute: (which: u32, value: Pointer, length: Out<usize>)
+                => settings::set_for_dumps(call, Life::Context, which, (value, length), move |value,
+                    length| real(which, value, length));
+            Device cuCoredumpSetAttributeGlobal: (which: u32, value: Pointer, length: Out<usize>)
+                => settings::set_for_dumps(call, Life::Process, which, (value, length), move |value,
+                    length| real(which, value, length));
             Query cuDeviceGetAttribute: (value: Out<i32>, which: u32, device: CUdevice)
                 => call.forward_to_host();
 

@@ -5,8 +5,10 @@ macro_rules! graph_rows {
         $next! { $($later)*; $($groups)* [exact call real;
             Device cuGraphCreate: (made: Out<CUgraph>, flags: u32) => graphs::create(call, made);
             Device cuGraphClone: (made: Out<CUgraph>, original: CUgraph)
-                => graphs::create(call, made);
-            Record cuGraphDestroy: (graph: CUgraph) => graphs::destroy(call, graph);
+                => graphs::create(call, made).and_then(|()| made.read())
+                    .map(|clone| user_objects::copy(clone, original));
+            Record cuGraphDestroy: (graph: CUgraph)
+                => user_objects::ending(graph, || graphs::destroy(call, graph));
 
             // Adding nodes.
             Device cuGraphAddEmptyNode:
@@ -14,10 +16,14 @@ macro_rules! graph_rows {
                 => graphs::add_node(call, made, graph);
             Device cuGraphAddBatchMemOpNode cuGraphAddExternalSemaphoresSignalNode
                 cuGraphAddExternalSemaphoresWaitNode cuGraphAddHostNode cuGraphAddKernelNode
-                cuGraphAddKernelNode_v2 cuGraphAddMemAllocNode cuGraphAddNode:
+                cuGraphAddKernelNode_v2 cuGraphAddMemAllocNode:
                 (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, count: usize,
                     work: Pointer)
                 => graphs::add_node(call, made, graph);
+            Device cuGraphAddNode:
+                (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, count: usize,
+                    work: Pointer)
+                => graphs::add_node(call, made, graph).and_then(|()| user_objects::add_node(graph, work));
             Device cuGraphAddMemcpyNode cuGraphAddMemsetNode:
                 (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, count: usize,
                     work: Pointer, context: CUcontext)
@@ -25,7 +31,7 @@ macro_rules! graph_rows {
             Device cuGraphAddChildGraphNode:
                 (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, count: usize,
                     child: CUgraph)
-                => graphs::add_node(call, made, graph);
+                => graphs::add_node(call, made, graph).map(|()| user_objects::add(graph, child));
             Device cuGraphAddEventRecordNode cuGraphAddEventWaitNode:
                 (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, count: usize,
                     event: CUevent)
@@ -37,17 +43,18 @@ macro_rules! graph_rows {
             Device cuGraphAddNode_v2 cuGraphAddNode_v3:
                 (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, edges: In<u64>,
                     count: usize, work: Pointer)
-                => graphs::add_node(call, made, graph);
+                => graphs::add_node(call, made, graph).and_then(|()| user_objects::add_node(graph, work));
 
             // Changing them.
             Device cuGraphBatchMemOpNodeSetParams cuGraphEventRecordNodeSetEvent
                 cuGraphEventWaitNodeSetEvent cuGraphExternalSemaphoresSignalNodeSetParams
                 cuGraphExternalSemaphoresWaitNodeSetParams cuGraphHostNodeSetParams
                 cuGraphKernelNodeCopyAttributes cuGraphKernelNodeSetParams
-                cuGraphKernelNodeSetParams_v2 cuGraphMemcpyNodeSetParams cuGraphMemsetNodeSetParams
-                cuGraphNodeSetParams cuGraphNodeSetParams_v2:
+                cuGraphKernelNodeSetParams_v2 cuGraphMemcpyNodeSetParams cuGraphMemsetNodeSetParams:
                 (node: CUgraphNode, work: Pointer)
                 => graphs::change_node(call, node);
+            Device cuGraphNodeSetParams cuGraphNodeSetParams_v2: (node: CUgraphNode, work: Pointer)
+                => graphs::change_node(call, node).and_then(|()| user_objects::change_node(node, work));
             Device cuGraphKernelNodeSetAttribute:
                 (node: CUgraphNode, which: u32, value: In<CUlaunchAttributeValue>)
                 => graphs::change_node(call, node);
@@ -69,7 +76,8 @@ macro_rules! graph_rows {
                 (node: CUgraphNode, nodes: Out<CUgraphNode>, edges: Out<u64>, count: Out<usize>)
                 => call.forward();
             Device cuGraphNodeGetType: (node: CUgraphNode, kind: Out<u32>) => call.forward();
-            Device cuGraphEventRecordNodeGetEvent cuGraphEventWaitNodeGetEvent
+            Device cuGraphBatchMemOpNodeGetParams cuGraphEventRecordNodeGetEvent
+                cuGraphEventWaitNodeGetEvent
                 cuGraphHostNodeGetParams cuGraphKernelNodeGetParams_v2 cuGraphMemAllocNodeGetParams
                 cuGraphMemFreeNodeGetParams cuGraphMemcpyNodeGetParams cuGraphMemsetNodeGetParams:
                 (node: CUgraphNode, work: Pointer)
@@ -90,7 +98,7 @@ macro_rules! graph_rows {
                 (made: Out<CUgraphExec>, graph: CUgraph, options: Pointer)
                 => graphs::instantiate(call, made, graph, options.to().read()?);
             Record cuGraphExecDestroy: (graph: CUgraphExec)
-                => graphs::destroy_executable(call, graph);
+                => user_objects::ending(graph, || graphs::destroy_executable(call, graph));
             Device cuGraphExecUpdate:
                 (graph: CUgraphExec, source: CUgraph, failed: Out<CUgraphNode>, result: Out<u32>)
                 => graphs::update(call, graph, source);
@@ -100,7 +108,7 @@ macro_rules! graph_rows {
                 => graphs::enable_node(call, graph, node, is_enabled != 0);
             Device cuGraphExecNodeSetParams: (graph: CUgraphExec, node: CUgraphNode, work: Pointer)
                 => graphs::update_node(call, graph, node, |made, scratch| cu!(cuGraphAddNode(made,
-                    scratch, In::NULL, 0, work)));
+                    scratch, In::NULL, 0, work))).and_then(|()| user_objects::add_node(graph, work));
             Device cuGraphExecKernelNodeSetParams:
                 (graph: CUgraphExec, node: CUgraphNode, work: Pointer)
                 => graphs::update_node(call, graph, node, |made, scratch|
@@ -136,7 +144,8 @@ macro_rules! graph_rows {
             Device cuGraphExecChildGraphNodeSetParams:
                 (graph: CUgraphExec, node: CUgraphNode, child: CUgraph)
                 => graphs::update_node(call, graph, node, |made, scratch|
-                    cu!(cuGraphAddChildGraphNode(made, scratch, In::NULL, 0, child)));
+                    cu!(cuGraphAddChildGraphNode(made, scratch, In::NULL, 0, child)))
+                    .map(|()| user_objects::add(graph, child));
             Device cuGraphExecEventRecordNodeSetEvent:
                 (graph: CUgraphExec, node: CUgraphNode, event: CUevent)
                 => graphs::update_node(call, graph, node, |made, scratch|
@@ -145,6 +154,21 @@ macro_rules! graph_rows {
                 (graph: CUgraphExec, node: CUgraphNode, event: CUevent)
                 => graphs::update_node(call, graph, node, |made, scratch|
                     cu!(cuGraphAddEventWaitNode(made, scratch, In::NULL, 0, event)));
+
+            // User objects.
+            Device cuUserObjectCreate:
+                (made: Out<Pointer>, data: Pointer, destructor: Pointer, count: u32, flags: u32)
+                => user_objects::create(call, made, data, destructor, count, flags);
+            Record cuUserObjectRetain: (object: Pointer, count: u32)
+                => user_objects::share(call, object, count.into(), |it| real(it, count));
+            Record cuUserObjectRelease: (object: Pointer, count: u32)
+                => user_objects::share(call, object, -i64::from(count), |it| real(it, count));
+            Record cuGraphRetainUserObject: (graph: CUgraph, object: Pointer, count: u32, flags: u32)
+                => user_objects::share_with_graph(call, graph, object, count.into(), flags, |it|
+                    real(graph, it, count, flags));
+            Record cuGraphReleaseUserObject: (graph: CUgraph, object: Pointer, count: u32)
+                => user_objects::share_with_graph(call, graph, object, -i64::from(count), 0, |it|
+                    real(graph, it, count));
         ] }
     };
 }

@@ -38,8 +38,13 @@ macro_rules! memory_rows {
             Record cuMemHostGetDevicePointer_v2:
                 (found: Out<CUdeviceptr>, address: Pointer, flags: u32)
                 => pointers::get_device_address(call, found, address.0);
-            Device cuIpcGetMemHandle cuMemPoolExportPointer: (handle: Pointer, address: CUdeviceptr)
-                => pointers::share(call, address);
+
+            // Textures.
+            Device cuTexObjectCreate:
+                (made: Out<usize>, resource: In<CUDA_RESOURCE_DESC>,
+                    sampling: In<CUDA_TEXTURE_DESC>, view: Pointer)
+                => textures::create(call, made, resource, sampling);
+            Record cuTexObjectDestroy: (texture: usize) => textures::destroy(call, texture);
 
             // Pools.
             Device cuMemPoolCreate: (made: Out<CUmemoryPool>, properties: In<CUmemPoolProps>)
@@ -107,17 +112,28 @@ macro_rules! memory_rows {
                 => virtual_memory::set_access(call, span(start, bytes), changes.list(count));
             Device cuMemGetAllocationPropertiesFromHandle:
                 (properties: Out<CUmemAllocationProp>, handle: CUmemGenericAllocationHandle)
-                => virtual_memory::get_properties(call, properties, handle);
+                => virtual_memory::get_properties(properties, handle, |handle| real(properties,
+                    handle));
 
-            // Memory that is shared.
+            // Memory and events that are shared.
+            Device cuIpcGetMemHandle: (handle: Out<CUipcMemHandle>, address: CUdeviceptr)
+                => ipc::share_memory(call, handle, address);
+            Device cuIpcOpenMemHandle cuIpcOpenMemHandle_v2:
+                (made: Out<CUdeviceptr>, handle: CUipcMemHandle, flags: u32)
+                => ipc::open_memory(call, made, handle);
+            Record cuIpcCloseMemHandle: (address: CUdeviceptr) => ipc::close_memory(call, address);
+            Device cuIpcGetEventHandle: (handle: Out<CUipcEventHandle>, event: CUevent)
+                => ipc::share_event(call, handle, event);
+            Device cuIpcOpenEventHandle: (made: Out<CUevent>, handle: CUipcEventHandle)
+                => ipc::open_event(call, made, handle);
+            Device cuMemPoolExportPointer: (handle: Pointer, address: CUdeviceptr) => call.forward();
             Device cuMemExportToShareableHandle:
                 (exported: Pointer, handle: CUmemGenericAllocationHandle, kind: u32, flags: u64)
                 => virtual_memory::export(exported, handle, kind, |handle| real(exported, handle,
                     kind, flags));
             Device cuMemImportFromShareableHandle:
                 (made: Out<CUmemGenericAllocationHandle>, exported: Pointer, kind: u32)
-                => losses::make(call, "memory of another process", made, Key::Handle,
-                    Life::Process);
+                => virtual_memory::import(call, made, exported, kind);
             Device cuMemGetHandleForAddressRange:
                 (exported: Pointer, start: CUdeviceptr, bytes: usize, kind: u32, flags: u64)
                 => call.forward().map(|()| virtual_memory::disown(exported, kind));

@@ -7,26 +7,17 @@ macro_rules! not_carried_rows {
                 => losses::make_memory(call, "managed memory", made);
             Device cuLibraryGetManaged: (address: Pointer, bytes: Pointer, library: CUlibrary)
                 => losses::leave(call, "a managed variable", library);
-            Device cuIpcOpenMemHandle cuIpcOpenMemHandle_v2 cuMemPoolImportPointer:
-                (made: Out<CUdeviceptr>)
-                => losses::make_memory(call, "memory of another process", made);
-            Record cuIpcCloseMemHandle: (address: CUdeviceptr)
-                => objects::release(call, Key::Allocation(address));
+            Device cuMemPoolImportPointer: (made: Out<CUdeviceptr>)
+                => losses::make_memory(call, "memory from a pool of another process", made);
             Device cuMemPoolImportFromShareableHandle: (made: Out<CUmemoryPool>)
-                => losses::make(call, "memory of another process", made, Key::Handle,
+                => losses::make(call, "a pool of another process", made, Key::Handle,
                     Life::Process);
-            Device cuEventCreateFromEGLSync cuIpcOpenEventHandle: (made: Out<CUevent>)
-                => losses::make_handle(call, "a foreign event", made);
-            Device cuIpcGetEventHandle: (handle: Pointer, event: CUevent)
-                => losses::leave(call, "an event that other processes use", event);
+            Device cuEventCreateFromEGLSync: (made: Out<CUevent>)
+                => losses::make_handle(call, "an event from graphics", made);
             Device cuArray3DCreate cuArray3DCreate_v2 cuArrayCreate cuArrayCreate_v2
                 cuExternalMemoryGetMappedMipmappedArray cuMipmappedArrayCreate:
                 (made: Out<Pointer>)
                 => losses::make_handle(call, "an array", made.cast());
-            Device cuTexObjectCreate: (made: Out<usize>)
-                => losses::make(call, "a texture", made, losses::texture, Life::Context);
-            Record cuTexObjectDestroy: (texture: usize)
-                => objects::release(call, Key::Texture(texture, call.local.context()));
             Device cuSurfObjectCreate: (made: Out<usize>)
                 => losses::make(call, "a surface", made, losses::surface, Life::Context);
             Record cuSurfObjectDestroy: (surface: usize)
@@ -48,8 +39,10 @@ macro_rules! not_carried_rows {
                 => losses::make_handle(call, "external memory or a semaphore", made.cast());
             Device cuExternalMemoryGetMappedBuffer: (made: Out<CUdeviceptr>)
                 => losses::make_memory(call, "external memory or a semaphore", made);
-            Device cuGreenCtxCreate: (made: Out<Pointer>)
-                => losses::make(call, "a green context", made.cast(), Key::Handle, Life::Process);
+            Device cuDevResourceGenerateDesc: (made: Out<Pointer>)
+                => settings::describe_resources(call, made);
+            Device cuGreenCtxCreate: (made: Out<Pointer>, description: Pointer)
+                => settings::create_green_context(call, made, description);
             Device cuCtxFromGreenCtx cuGreenCtxStreamCreate: (made: Out<Pointer>, green: Pointer)
                 => losses::make_part(call, "a green context", made.cast(), green.0);
             Device cuMulticastCreate: (made: Out<usize>)
@@ -59,23 +52,13 @@ macro_rules! not_carried_rows {
                 cuTexRefDestroy:
                 (handle: Pointer)
                 => objects::destroy(call, handle.0);
-            Device cuUserObjectCreate:
-                (made: Out<Pointer>, data: Pointer, destroy: Pointer, count: u32)
-                => losses::make_user_object(call, made.cast(), count);
-            Record cuUserObjectRetain: (object: Pointer, count: u32)
-                => losses::share_user_object(call, object.0, count.into());
-            Record cuUserObjectRelease: (object: Pointer, count: u32)
-                => losses::share_user_object(call, object.0, -i64::from(count));
-            Device cuGraphRetainUserObject: (graph: CUgraph, object: Pointer, count: u32, flags: u32)
-                => losses::give_user_object_to_graph(call, object.0, count, flags);
             Device cuFuncSetBlockShape cuFuncSetSharedSize cuParamSetSize cuParamSetTexRef
                 cuParamSetf cuParamSeti cuParamSetv:
                 (function: CUfunction)
                 => losses::leave(call, "a CUDA 3 launch's state", function);
-            Device cuCoredumpRegisterCompleteCallback cuCoredumpRegisterStartCallback
-                cuCoredumpSetAttribute cuCoredumpSetAttributeGlobal: ()
-                => losses::leave(call, "a setting or a callback for core dumps", 0);
-            Device cuCtxAttach cuCtxDetach cuDevResourceGenerateDesc cuEGLApiInit
+            Device cuCoredumpRegisterCompleteCallback cuCoredumpRegisterStartCallback: ()
+                => losses::leave(call, "a callback for core dumps", 0);
+            Device cuCtxAttach cuCtxDetach cuEGLApiInit
                 cuEGLStreamConsumerAcquireFrame cuEGLStreamConsumerConnect
                 cuEGLStreamConsumerConnectWithFlags cuEGLStreamConsumerDisconnect
                 cuEGLStreamConsumerReleaseFrame cuEGLStreamProducerConnect
@@ -99,7 +82,7 @@ macro_rules! not_carried_rows {
                 cuArrayGetDescriptor_v2 cuArrayGetMemoryRequirements cuArrayGetPlane
                 cuArrayGetSparseProperties cuCoredumpDeregisterCompleteCallback
                 cuCoredumpDeregisterStartCallback cuGLUnmapBufferObject cuGLUnmapBufferObjectAsync
-                cuGLUnregisterBufferObject cuGraphConditionalHandleCreate cuGraphReleaseUserObject
+                cuGLUnregisterBufferObject cuGraphConditionalHandleCreate
                 cuGraphicsMapResources cuGraphicsMapResources_ptsz
                 cuGraphicsResourceGetMappedEglFrame cuGraphicsResourceGetMappedMipmappedArray
                 cuGraphicsResourceGetMappedPointer cuGraphicsResourceGetMappedPointer_v2

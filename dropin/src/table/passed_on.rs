@@ -27,7 +27,7 @@ macro_rules! passed_on_rows {
                 cuDeviceGetTexture1DLinearMaxWidth cuDeviceGraphMemTrim cuDeviceSetGraphMemAttribute
                 cuDriverGetGpuCodeIsaVersion cuFlushGPUDirectRDMAWrites cuFuncGetAttribute
                 cuFuncGetParamCount cuFuncIsLoaded cuFuncLoad cuGLGetDevices cuGLGetDevices_v2
-                cuGraphBatchMemOpNodeGetParams cuGraphDebugDotPrint cuGraphExecGetFlags
+                cuGraphDebugDotPrint cuGraphExecGetFlags
                 cuGraphExecGetId cuGraphExternalSemaphoresSignalNodeGetParams
                 cuGraphExternalSemaphoresWaitNodeGetParams cuGraphGetEdges cuGraphGetEdges_v2
                 cuGraphGetId cuGraphGetRootNodes cuGraphKernelNodeGetParams cuGraphNodeFindInClone

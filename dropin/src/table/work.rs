@@ -93,8 +93,10 @@ macro_rules! work_rows {
                 => waits::for_stream(call, stream);
             Device cuStreamQuery cuStreamQuery_ptsz: (stream: CUstream)
                 => waits::query_stream(call, stream);
-            Record cuEventSynchronize: (event: CUevent) => waits::for_event(call, event);
-            Record cuEventQuery: (event: CUevent) => waits::query_event(call, event);
+            Record cuEventSynchronize: (event: CUevent)
+                => ipc::await_others(call, event).and_then(|()| waits::for_event(call, event));
+            Record cuEventQuery: (event: CUevent)
+                => ipc::query_others(event).and_then(|()| waits::query_event(call, event));
 
             // Launches.
             Device cuLaunchKernel cuLaunchKernel_ptsz:

@@ -30,7 +30,7 @@ pub struct Options {
     /// Kill kernels even under MPS, where that can corrupt other programs' work
     #[arg(long)]
     kill_under_mps: bool,
-    /// Leave allocations to the driver, so that IPC works; only resets then survive a fault
+    /// Leave allocations to the driver, so that IPC works with any peer; only resets then survive a fault
     #[arg(long)]
     plain_memory: bool,
     /// Print no line on standard error for each recovery

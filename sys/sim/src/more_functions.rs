@@ -9,12 +9,26 @@ macro_rules! with_more_functions {
             cuCtxEnablePeerAccess(peer: u64, flags: c_uint);
 
             cuMemAllocManaged(address: *mut u64, bytes: usize, flags: c_uint);
+            cuMemAllocAsync(address: *mut u64, bytes: usize, stream: CUstream);
+            cuMemAllocHost_v2(address: *mut usize, bytes: usize);
+            cuMemHostAlloc(address: *mut usize, bytes: usize, flags: c_uint);
+            cuMemFreeHost(address: usize);
+            cuMemGetAddressRange_v2(start: *mut u64, bytes: *mut usize, address: u64);
             cuMemcpyHtoD_v2(to: u64, from: *const c_void, bytes: usize);
             cuMemcpyDtoH_v2(to: *mut c_void, from: u64, bytes: usize);
             cuMemGetAccess(flags: *mut u64, location: *const CUmemLocation, address: u64);
             cuPointerGetAttributes(count: c_uint, attributes: *const c_uint, values: *const *mut c_void, address: u64);
+            cuIpcGetMemHandle(handle: *mut CUipcMemHandle, address: u64);
+            cuIpcOpenMemHandle_v2(address: *mut u64, handle: CUipcMemHandle, flags: c_uint);
+            cuIpcCloseMemHandle(address: u64);
+            cuIpcGetEventHandle(handle: *mut CUipcEventHandle, event: CUevent);
+            cuIpcOpenEventHandle(event: *mut CUevent, handle: CUipcEventHandle);
+            cuTexObjectCreate(texture: *mut u64, resource: *const CUDA_RESOURCE_DESC, sampling: usize, view: usize);
+            cuTexObjectGetResourceDesc(resource: *mut CUDA_RESOURCE_DESC, texture: u64);
+            cuTexObjectDestroy(texture: u64);
 
             cuStreamCreate(stream: *mut CUstream, flags: c_uint);
+            cuStreamGetFlags(stream: CUstream, flags: *mut c_uint);
             cuStreamAddCallback(stream: CUstream, function: usize, data: usize, flags: c_uint);
             cuLaunchHostFunc(stream: CUstream, function: usize, data: usize);
             cuEventSynchronize(event: CUevent);
@@ -28,6 +42,11 @@ macro_rules! with_more_functions {
             cuLibraryGetModule(module: *mut CUmodule, library: u64);
             cuKernelGetFunction(function: *mut CUfunction, kernel: u64);
             cuKernelSetAttribute(attribute: c_uint, value: c_int, kernel: u64, device: CUdevice);
+
+            cuUserObjectCreate(object: *mut u64, data: usize, destructor: usize, count: c_uint, flags: c_uint);
+            cuUserObjectRetain(object: u64, count: c_uint);
+            cuUserObjectRelease(object: u64, count: c_uint);
+            cuGraphRetainUserObject(graph: u64, object: u64, count: c_uint, flags: c_uint);
 
             cuGraphCreate(graph: *mut u64, flags: c_uint);
             cuGraphGetNodes(graph: u64, nodes: *mut u64, count: *mut usize);

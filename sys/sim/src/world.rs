@@ -72,6 +72,8 @@ pub(crate) struct DriverCopy {
     /// Everything else that has a handle, with the context that it dies with.
     pub things: BTreeMap<Id, (Option<Id>, Thing)>,
     pub reserved: BTreeMap<Id, usize>,
+    /// The user objects that each graph or executable graph has, once for each reference.
+    pub held_objects: BTreeMap<Id, Vec<Id>>,
     pub records_made: u64,
     pub log: String,
 }
@@ -89,6 +91,7 @@ pub(crate) struct Context {
     pub limits: BTreeMap<u32, usize>,
     pub cache_config: u32,
     pub peers: Vec<Id>,
+    pub textures: BTreeMap<Id, relight_sys::drop_in_types::CUDA_RESOURCE_DESC>,
 }
 
 pub(crate) enum Thing {
@@ -123,6 +126,11 @@ pub(crate) enum Thing {
     Node(Node),
     /// What it runs, in order, each with the node that it came from.
     Executable(Vec<(Id, Operation)>),
+    UserObject {
+        data: usize,
+        destructor: usize,
+        references: u32,
+    },
     Pool,
     Allocation(Arc<File>, Arc<Charge>),
 }

@@ -1,6 +1,8 @@
 """PyTorch under the drop-in. The argument names the test."""
 
+import os
 import sys
+import tempfile
 import threading
 import time
 
@@ -176,7 +178,13 @@ def profiler():
     assert kernels() == 1
     recover_from(bad_index, 710)
     assert tensor.sum().item() == 2048
-    assert kernels() == 0, "the docs say that a profiler does not come back"
+    with tempfile.TemporaryFile() as said:
+        usual = os.dup(2)
+        os.dup2(said.fileno(), 2)
+        found = kernels()
+        os.dup2(usual, 2)
+        said.seek(0)
+        assert (found, said.read().count(b"will show no kernels")) == (0, 1)
     assert tensor.sum().item() == 3072
 
 

@@ -171,8 +171,6 @@ static void objects() {
 static void losses() {
     cudaArray_t array = nullptr;
     const cudaChannelFormatDesc format = cudaCreateChannelDesc<float>();
-    cudaIpcMemHandle_t handle;
-    EXPECT(cudaIpcGetMemHandle(&handle, allocate<int>(1)), cudaErrorNotSupported);
     OK(cudaMallocArray(&array, &format, 16, 16));
     trap<<<1, 1>>>();
     EXPECT(relight_recover(), 801);
@@ -184,8 +182,7 @@ static void losses() {
     work_afresh(2);
 }
 
-// Outside what recovery promises: threads that begin calls of the runtime API all the while. It may
-// crash, but a thread must never get a wrong value without an error.
+// Threads that begin calls of the runtime API all the while get the right value or an error.
 static void busy() {
     std::atomic<bool> is_over{false};
     std::atomic<long> results{0}, errors{0};

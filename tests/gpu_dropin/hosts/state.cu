@@ -1,6 +1,7 @@
 // State that only a real toolchain and driver have. The argument names the test.
 #include "expect.h"
 
+#include <cuda.h>
 #include <filesystem>
 #include <new>
 
@@ -89,15 +90,86 @@ static void dumps() {
     auto *const out = allocate<int>(1);
     for (int turn = 1; turn <= 3; turn++) {
         fault_and_recover();
-        EXPECT(std::filesystem::remove("dump"), true);
+        EXPECT(std::filesystem::remove("dump") ? turn : 0, turn);
         put<<<1, 1>>>(out, turn);
         EXPECT(read(out), turn);
     }
 }
 
+// The same, where the program itself asks for the dumps.
+static void dumps_by_request() {
+    std::string file = "dump";
+    bool is_on = true;
+    int flags = CU_COREDUMP_SKIP_GLOBAL_MEMORY | CU_COREDUMP_SKIP_ABORT;
+    const auto set = [](CUcoredumpSettings which, void *value, size_t bytes) {
+        OK(cuCoredumpSetAttribute(which, value, &bytes));
+    };
+    OK(cudaFree(nullptr));
+    set(CU_COREDUMP_FILE, file.data(), file.size() + 1);
+    set(CU_COREDUMP_GENERATION_FLAGS, &flags, sizeof flags);
+    set(CU_COREDUMP_ENABLE_ON_EXCEPTION, &is_on, sizeof is_on);
+    dumps();
+}
+
+__global__ void fetch(int *out, cudaTextureObject_t texture) { *out = tex1Dfetch<int>(texture, 0); }
+
+static void textures() {
+    auto *const out = allocate<int>(1);
+    cudaResourceDesc resource = {};
+    resource.resType = cudaResourceTypeLinear;
+    resource.res.linear = {allocate<int>(64), cudaCreateChannelDesc<int>(), 64 * sizeof(int)};
+    const cudaTextureDesc sampling = {};
+    cudaTextureObject_t gap = 0, texture = 0;
+    OK(cudaCreateTextureObject(&gap, &resource, &sampling, nullptr));
+    OK(cudaCreateTextureObject(&texture, &resource, &sampling, nullptr));
+    OK(cudaDestroyTextureObject(gap));
+    put<<<1, 1>>>(static_cast<int *>(resource.res.linear.devPtr), 8);
+    OK(cudaDeviceSynchronize());
+    fault_and_recover();
+    fetch<<<1, 1>>>(out, texture);
+    EXPECT(read(out), 8);
+}
+
+// Streams wait for and write values in memory that the restarted driver has only imported.
+static void values() {
+    auto *const cells = allocate<int>(2);
+    const auto first = reinterpret_cast<CUdeviceptr>(cells);
+    cudaStream_t stream = nullptr;
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    OK(cudaStreamCreate(&stream));
+    OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    OK(cuStreamWriteValue32(stream, first, 5, 0));
+    OK(cudaStreamEndCapture(stream, &graph));
+    OK(cudaGraphInstantiate(&executable, graph));
+    fault_and_recover();
+    OK(cudaGraphLaunch(executable, stream));
+    EXPECT(read(cells), 5);
+    OK(cuStreamWaitValue32(stream, first, 5, CU_STREAM_WAIT_VALUE_EQ));
+    OK(cuStreamWriteValue32(stream, first + sizeof(int), 6, 0));
+    EXPECT(read(cells + 1), 6);
+}
+
+static void green_context() {
+    CUdevResource resource = {};
+    CUdevResourceDesc description = nullptr;
+    CUgreenCtx green = nullptr;
+    OK(cudaFree(nullptr));
+    OK(cuDeviceGetDevResource(0, &resource, CU_DEV_RESOURCE_TYPE_SM));
+    OK(cuDevResourceGenerateDesc(&description, &resource, 1));
+    OK(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM));
+    fault();
+    EXPECT(relight_recover() != 0 && report_has("a green context"), true);
+    OK(cuGreenCtxDestroy(green));
+    OK(relight_recover());
+    EXPECT(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM), CUDA_ERROR_INVALID_HANDLE);
+}
+
 int main(int, char **arguments) {
     const std::pair<std::string, void (*)()> tests[] = {
-        {"variables", variables}, {"graphs", graphs}, {"dumps", dumps}};
+        {"variables", variables}, {"graphs", graphs}, {"dumps", dumps},
+        {"dumps_by_request", dumps_by_request}, {"textures", textures}, {"values", values},
+        {"green_context", green_context}};
     for (const auto &[name, test] : tests) {
         if (name == arguments[1]) {
             test();

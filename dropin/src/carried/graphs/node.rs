@@ -30,6 +30,8 @@ pub enum Work {
     Fill(CUDA_MEMSET_NODE_PARAMS, usize),
     /// A function and its data.
     Host([usize; 2]),
+    /// Values to write or to wait for. The header points to nothing.
+    Batch(CUDA_BATCH_MEM_OP_NODE_PARAMS, Vec<CUstreamBatchMemOpParams>),
     Child(Nodes),
     Empty,
     Wait(Needed),
@@ -202,7 +204,13 @@ impl Work {
                     cu!(cuGraphMemFreeNodeGetParams(node, &mut handle))?;
                     Work::Free(handle)
                 }
-                _ => Work::NotCarried("a graph with a condition, a semaphore or a batch"),
+                CU_GRAPH_NODE_TYPE_BATCH_MEM_OP => {
+                    let mut batch = CUDA_BATCH_MEM_OP_NODE_PARAMS::default();
+                    cu!(cuGraphBatchMemOpNodeGetParams(node, &mut batch))?;
+                    let steps = Pointer(std::mem::take(&mut batch.paramArray)).to();
+                    Work::Batch(batch, steps.list(batch.count as usize).to_vec())
+                }
+                _ => Work::NotCarried("a graph with a condition or a semaphore"),
             })
         }
     }
@@ -235,6 +243,11 @@ impl Work {
                     cu!(cuGraphAddMemsetNode(made, graph, none, 0, fill, *context))
                 }
                 Work::Host(host) => cu!(cuGraphAddHostNode(made, graph, none, 0, host)),
+                Work::Batch(batch, steps) => {
+                    let steps = steps.as_ptr() as usize;
+                    let batch = CUDA_BATCH_MEM_OP_NODE_PARAMS { paramArray: steps, ..*batch };
+                    cu!(cuGraphAddBatchMemOpNode(made, graph, none, 0, &batch))
+                }
                 Work::Child(_) => cu!(cuGraphAddChildGraphNode(made, graph, none, 0, child))
                     .and(cu!(cuGraphDestroy(child))),
                 Work::Empty => cu!(cuGraphAddEmptyNode(made, graph, none, 0)),

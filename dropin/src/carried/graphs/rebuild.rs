@@ -4,13 +4,14 @@ use super::known::{Executable, Graphs, Object, State};
 use super::node::{Node, Nodes, build};
 use super::slots::Slots;
 use super::summary::Summary;
-use crate::carried::memory::{self, Memory, stand_ins::StandIns};
+use crate::carried::memory;
 use crate::carried::replay::Replay;
+use crate::carried::user_objects;
 use crate::driver::api::tagged;
 use crate::driver::types::{CUgraph, CUgraphExec};
 use crate::driver::{Outcome, contexts};
 use relight::Class;
-use relight_sys::restart::heap::{NO_TAG, Tag};
+use relight_sys::restart::heap::NO_TAG;
 use std::sync::Arc;
 
 pub fn all(graphs: &mut Graphs, replay: &Replay) -> Outcome {
@@ -26,7 +27,7 @@ pub fn all(graphs: &mut Graphs, replay: &Replay) -> Outcome {
                 rebuild(&mut graph.object, &Summary::of(&nodes), replay, || {
                     let (made, nodes) = build(&nodes, tag, &mut slots)?;
                     replay.compare(nodes.into_iter().chain([(handle, made)]), "a graph");
-                    Ok(())
+                    user_objects::give(made, handle)
                 })
             })
         })
@@ -39,7 +40,7 @@ pub fn all(graphs: &mut Graphs, replay: &Replay) -> Outcome {
         let both = executable.nodes.iter().chain(source.iter().flatten()).cloned().collect();
         let mut object = Object { ..executable.object };
         rebuild(&mut object, &Summary::of(&both), replay, || {
-            let made = instantiate(executable, source, executable.object.tag)?;
+            let made = instantiate(handle, executable, source)?;
             replay.compare([(handle, made)], "an executable graph");
             Ok(())
         })?;
@@ -59,12 +60,7 @@ fn rebuild(
     if object.state != State::Carried {
         return Ok(());
     }
-    let device = contexts::device_of(object.context).unwrap_or(0);
-    let stand_ins = {
-        let Memory { store, chunks, mapped, .. } = &mut *memory::lock();
-        let device = (!summary.named.is_empty()).then(|| store.device(device)).flatten();
-        device.map(|device| StandIns::new(chunks, mapped, device, &summary.named)).transpose()?
-    };
+    let stand_ins = memory::stand_in_for(object.context, &summary.named)?;
     // SAFETY: a graph is orphaned when its context goes.
     let outcome = unsafe { contexts::within(object.context, work) };
     drop(stand_ins);
@@ -78,12 +74,18 @@ fn rebuild(
 }
 
 /// `source` has the nodes of the graph that it was made from, which must be back, if that is alive.
-fn instantiate(executable: &Executable, source: Option<Nodes>, tag: Tag) -> Outcome<CUgraphExec> {
-    let Executable { flags, nodes, disabled, .. } = executable;
+fn instantiate(
+    handle: CUgraphExec,
+    executable: &Executable,
+    source: Option<Nodes>,
+) -> Outcome<CUgraphExec> {
+    let Executable { flags, nodes, disabled, object, .. } = executable;
     let edges = |node: &Arc<Node>| (node.handle, node.after.clone());
     let source = source.filter(|source| source.iter().map(edges).eq(nodes.iter().map(edges)));
     let is_same = |source: &Nodes| source.iter().zip(nodes).all(|(a, b)| Arc::ptr_eq(a, b));
-    let needs_own = !source.as_ref().is_some_and(is_same);
+    let [held, held_by_source] =
+        [handle, executable.source].map(|it| user_objects::lock().held_by(it));
+    let needs_own = !source.as_ref().is_some_and(is_same) || held != held_by_source;
     let own = needs_own.then(|| build(nodes, NO_TAG, &mut Slots::default())).transpose()?;
     // Later changes name the source's nodes, so it is instantiated from that if it can be.
     let stand_in = own.as_ref().filter(|_| source.is_none());
@@ -92,7 +94,8 @@ fn instantiate(executable: &Executable, source: Option<Nodes>, tag: Tag) -> Outc
     // SAFETY: the pointers are to live values, and the graphs have just been built.
     unsafe {
         let mut make = || {
-            tagged(tag, || cu!(cuGraphInstantiateWithFlags(&mut made, from, *flags)))?;
+            own.iter().try_for_each(|own| user_objects::give(own.0, handle))?;
+            tagged(object.tag, || cu!(cuGraphInstantiateWithFlags(&mut made, from, *flags)))?;
             if let Some((own, _)) = own.as_ref().filter(|_| stand_in.is_none()) {
                 cu!(cuGraphExecUpdate_v2(made, *own, &mut [0usize; 3]))?;
             }

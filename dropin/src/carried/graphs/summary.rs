@@ -2,7 +2,7 @@
 
 use super::node::{Nodes, Work};
 use crate::carried::memory::store::ADDRESSES;
-use crate::driver::types::{CUevent, reach, rows};
+use crate::driver::types::{CUevent, reach, rows, span};
 use std::ops::Range;
 
 #[derive(Default)]
@@ -38,6 +38,11 @@ impl Summary {
                 Work::Fill(it, _) => {
                     let width = it.width.saturating_mul(it.elementSize as usize);
                     self.named.push(rows(it.dst, it.pitch, width, it.height));
+                }
+                Work::Batch(_, steps) => {
+                    // Each step that has an address has it after its kind.
+                    self.named.extend(steps.iter().map(|step| span(step.pad[1] as usize, 8)));
+                    self.reaches_host = true;
                 }
                 Work::Host(_) | Work::NotCarried(_) => self.reaches_host = true,
                 Work::Child(nodes) => self.add(nodes),

@@ -11,6 +11,7 @@ use relight_sys::hash::WordMap;
 use relight_sys::types::*;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 
 /// What the driver aligns its own allocations to.
 pub const ALIGNMENT: usize = 512;
@@ -30,6 +31,8 @@ pub enum Owner {
     Pinned(usize, u32),
     /// The drop-in's copies of this context's variables.
     Variables(usize),
+    /// Memory of another process, which this context has opened.
+    Opened(usize),
     Pool(PoolId),
 }
 
@@ -44,9 +47,10 @@ pub enum PoolId {
 impl Owner {
     pub fn context(self) -> Option<usize> {
         match self {
-            Owner::Context(context) | Owner::Pinned(context, _) | Owner::Variables(context) => {
-                Some(context)
-            }
+            Owner::Context(context)
+            | Owner::Pinned(context, _)
+            | Owner::Variables(context)
+            | Owner::Opened(context) => Some(context),
             Owner::Pool(_) => None,
         }
     }
@@ -131,6 +135,52 @@ impl Chunks {
         before.is_some_and(|(start, chunk)| address - start < chunk.bytes)
     }
 
+    /// The chunk of device memory that `address` lies in.
+    pub fn physical_at(&self, address: usize) -> Option<(Range<usize>, &Physical)> {
+        let (&start, chunk) = self.chunks.range(..=address).next_back()?;
+        Some((start..start + chunk.bytes, chunk.physical.as_ref()?))
+    }
+
+    /// Who may reach new memory of `owner`, which is on `device`.
+    fn access_to(&self, owner: Owner, device: Device) -> Vec<CUmemAccessDesc> {
+        let is_its = |context| [Owner::Context(context), Owner::Opened(context)].contains(&owner);
+        let peers = self.peers.iter().filter(|(pair, _)| is_its(pair.1)).map(|(_, &it)| it);
+        let mut access = Vec::new();
+        for reader in peers.chain([device.properties.location.id]) {
+            store::update_access(&mut access, &[store::read_write(reader)]);
+        }
+        access
+    }
+
+    /// The contexts that have allocated these two addresses, unless one may reach the other's memory.
+    pub fn owners_apart(&self, one: usize, other: usize) -> Option<[usize; 2]> {
+        let owner = |address| match self.find(address)?.owner {
+            Owner::Context(context) => Some(context),
+            _ => None,
+        };
+        let (one, other) = (owner(one)?, owner(other)?);
+        let are_peers = [(one, other), (other, one)].iter().any(|it| self.peers.contains_key(it));
+        (!are_peers).then_some([one, other])
+    }
+
+    /// Maps a chunk of another process's, of `bytes` in all, and makes a `part` of it an allocation.
+    pub fn open(
+        &mut self,
+        store: &mut Store,
+        context: usize,
+        device: Device,
+        descriptor: BorrowedFd<'_>,
+        bytes: usize,
+        part: Range<usize>,
+    ) -> Outcome<Allocation> {
+        let (owner, adopt) = (Owner::Opened(context), |store: &mut Store| store.adopt(descriptor));
+        let access = self.access_to(owner, device);
+        let start = self.map_chunk(store, owner, device, bytes, access, adopt)? + part.start;
+        self.free.entry(owner).or_default().take_exactly(start..start + part.len());
+        self.note_allocation(owner, start, part.len(), part.len());
+        self.find(start).ok_or(Code::INVALID_VALUE.into())
+    }
+
     /// Allocates device memory for a context.
     pub fn allocate(
         &mut self,
@@ -140,16 +190,7 @@ impl Chunks {
         bytes: usize,
     ) -> Outcome<usize> {
         self.allocate_in(owner, bytes, device.page, |chunks, size| {
-            let peers = chunks
-                .peers
-                .iter()
-                .filter(|(pair, _)| Owner::Context(pair.1) == owner)
-                .map(|(_, &it)| it);
-            let mut access = Vec::new();
-            for reader in peers.chain([device.properties.location.id]) {
-                store::update_access(&mut access, &[store::read_write(reader)]);
-            }
-            chunks.grow(store, owner, device, size, access)
+            chunks.grow(store, owner, device, size, chunks.access_to(owner, device))
         })
     }
 
@@ -219,8 +260,22 @@ impl Chunks {
         bytes: usize,
         access: Vec<CUmemAccessDesc>,
     ) -> Outcome {
+        let create = |store: &mut Store| store.create(bytes, device.properties);
+        self.map_chunk(store, owner, device, bytes, access, create).map(drop)
+    }
+
+    /// Adds a chunk for the memory that `make` gives, and returns its start.
+    fn map_chunk(
+        &mut self,
+        store: &mut Store,
+        owner: Owner,
+        device: Device,
+        bytes: usize,
+        access: Vec<CUmemAccessDesc>,
+        make: impl FnOnce(&mut Store) -> Outcome<(Physical, usize)>,
+    ) -> Outcome<usize> {
         let start = store.take_addresses(bytes + GAP, device.page, 0)?;
-        let made = store.create(bytes, device.properties).and_then(|(physical, handle)| {
+        let made = make(store).and_then(|(physical, handle)| {
             // SAFETY: the addresses have just been taken.
             match unsafe { map(&(start..start + bytes), handle, &access) } {
                 Ok(()) => Ok(physical),
@@ -233,7 +288,7 @@ impl Chunks {
         let physical =
             made.inspect_err(|_| store.give_back_addresses(start..start + bytes + GAP, true))?;
         self.add(start, Chunk { bytes, owner, physical: Some(physical), access });
-        Ok(())
+        Ok(start)
     }
 
     /// Ends the allocation that begins at `start`. Its range is then nobody's until it is given
@@ -328,7 +383,9 @@ impl Chunks {
 
     /// Lets the context `reader`, on `device`, reach the memory of the context `owner`.
     pub fn add_peer(&mut self, reader: usize, device: i32, owner: usize) -> Outcome {
-        self.set_access(Owner::Context(owner), &[store::read_write(device)])?;
+        for owner in [Owner::Context(owner), Owner::Opened(owner)] {
+            self.set_access(owner, &[store::read_write(device)])?;
+        }
         self.peers.insert((reader, owner), device);
         Ok(())
     }

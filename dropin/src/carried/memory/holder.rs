@@ -4,14 +4,12 @@
 //! export nothing. There can be thousands. So each goes to a thread that has a table of its own,
 //! where it uses up none of the program's limit and where no forked child inherits it.
 
+use super::messages::{receive, send};
 use crate::gate::threads;
-use rustix::io::retry_on_intr;
-use rustix::net::{self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Resource, getrlimit};
 use std::collections::HashMap;
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 
 const KEEP: u64 = 1;
@@ -38,36 +36,6 @@ pub struct Holder {
     keys_made: u64,
 }
 
-fn send(socket: BorrowedFd<'_>, word: u64, descriptor: Option<BorrowedFd<'_>>) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut control, bytes) = (SendAncillaryBuffer::new(&mut space), word.to_ne_bytes());
-    if descriptor.is_some() {
-        control.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
-    }
-    retry_on_intr(|| {
-        net::sendmsg(socket, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL)
-    })?;
-    Ok(())
-}
-
-/// A descriptor for which the table has no room does not arrive.
-fn receive(socket: BorrowedFd<'_>) -> io::Result<(u64, Option<OwnedFd>)> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut control, mut bytes) = (RecvAncillaryBuffer::new(&mut space), [0; 8]);
-    let flags = RecvFlags::CMSG_CLOEXEC;
-    let received = retry_on_intr(|| {
-        net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags)
-    })?;
-    if received.bytes != bytes.len() {
-        return Err(io::ErrorKind::UnexpectedEof.into());
-    }
-    let descriptor = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-        _ => None,
-    });
-    Ok((u64::from_ne_bytes(bytes), descriptor))
-}
-
 /// Gives this thread a table that has only `kept` in it. Where the system allows neither way to
 /// do that, it goes on sharing the process's, and its limit.
 fn leave_shared_table(kept: u32) -> bool {
@@ -87,10 +55,10 @@ fn leave_shared_table(kept: u32) -> bool {
 }
 
 fn hold(socket: BorrowedFd<'_>) -> io::Result<()> {
-    send(socket, leave_shared_table(socket.as_raw_fd() as u32).into(), None)?;
+    send(socket, [leave_shared_table(socket.as_raw_fd() as u32).into()], None)?;
     let mut held = HashMap::new();
     loop {
-        let (word, descriptor) = receive(socket)?;
+        let ([word], descriptor) = receive(socket)?;
         let (request, key) = (word % (1 << REQUEST_BITS), word >> REQUEST_BITS);
         match request {
             KEEP => held.extend(descriptor.map(|descriptor| (key, descriptor))),
@@ -98,7 +66,7 @@ fn hold(socket: BorrowedFd<'_>) -> io::Result<()> {
             _ => {}
         }
         let descriptor = held.get(&key).map(OwnedFd::as_fd);
-        let answer = |lent| send(socket, descriptor.is_some().into(), lent);
+        let answer = |lent| send(socket, [descriptor.is_some().into()], lent);
         // The kernel limits the descriptors that one user has in transit.
         answer(descriptor.filter(|_| request == LEND)).or_else(|_| answer(None))?;
     }
@@ -116,7 +84,7 @@ impl HoldingThread {
         // SAFETY: the number stays open in whichever table the thread ends up with.
         threads::spawn("relight-holder", move || hold(unsafe { BorrowedFd::borrow_raw(number) }))?;
         match receive(socket.as_fd()) {
-            Ok((1, _)) => drop(theirs),
+            Ok(([1], _)) => drop(theirs),
             _ => _ = theirs.into_raw_fd(),
         }
         Ok(HoldingThread { socket, is_full: false })
@@ -127,8 +95,8 @@ impl HoldingThread {
         request: u64,
         key: u64,
         descriptor: Option<BorrowedFd<'_>>,
-    ) -> io::Result<(u64, Option<OwnedFd>)> {
-        send(self.socket.as_fd(), key << REQUEST_BITS | request, descriptor)?;
+    ) -> io::Result<([u64; 1], Option<OwnedFd>)> {
+        send(self.socket.as_fd(), [key << REQUEST_BITS | request], descriptor)?;
         receive(self.socket.as_fd())
     }
 }
@@ -146,7 +114,7 @@ impl Holder {
                 self.threads.push(HoldingThread::start()?);
             }
             let holding = &mut self.threads[thread];
-            holding.is_full = holding.is_full || holding.ask(KEEP, key, Some(descriptor))?.0 == 0;
+            holding.is_full = holding.is_full || holding.ask(KEEP, key, Some(descriptor))?.0 == [0];
             if !holding.is_full {
                 return Ok(Held { thread, key });
             }

@@ -7,6 +7,7 @@ use relight::Code;
 use relight_sys::types::*;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 
 /// No address, and so no handle of the driver's, is this large.
 const FIRST_HANDLE: usize = 0x7E11 << 48;
@@ -15,7 +16,8 @@ pub struct Made {
     pub physical: Physical,
     /// The driver's handle, or zero until a restarted driver has imported it.
     pub handle: usize,
-    pub properties: CUmemAllocationProp,
+    /// Nothing, for memory that the program has imported, which counts for no bytes either.
+    pub properties: Option<CUmemAllocationProp>,
     bytes: usize,
     /// The program's references and its mappings.
     references: usize,
@@ -24,7 +26,7 @@ pub struct Made {
 struct Mapping {
     bytes: usize,
     offset: usize,
-    /// Our handle. Nothing, for memory of another process's or a multicast object.
+    /// Our handle. Nothing, for memory that has no descriptor or for a multicast object.
     memory: Option<usize>,
     access: Vec<CUmemAccessDesc>,
 }
@@ -95,10 +97,19 @@ impl Mapped {
         properties: CUmemAllocationProp,
     ) -> Outcome<usize> {
         let (physical, handle) = store.create(bytes, properties)?;
+        Ok(self.add(Made { physical, handle, properties: Some(properties), bytes, references: 1 }))
+    }
+
+    /// Takes in memory that this or another process has exported.
+    pub fn import(&mut self, store: &mut Store, descriptor: BorrowedFd<'_>) -> Outcome<usize> {
+        let (physical, handle) = store.adopt(descriptor)?;
+        Ok(self.add(Made { physical, handle, properties: None, bytes: 0, references: 1 }))
+    }
+
+    fn add(&mut self, made: Made) -> usize {
         self.handles_made += 1;
-        let ours = FIRST_HANDLE + self.handles_made;
-        self.made.insert(ours, Made { physical, handle, properties, bytes, references: 1 });
-        Ok(ours)
+        self.made.insert(FIRST_HANDLE + self.handles_made, made);
+        FIRST_HANDLE + self.handles_made
     }
 
     /// Nothing for a handle of the driver's, and an error for one of ours that is gone.

@@ -2,6 +2,7 @@
 //! addresses whose descriptors we hold, and pinned memory that is our own pages.
 //!
 //! - `ranges` hands out parts of a span of addresses.
+//! - `messages` pass descriptors on.
 //! - `holder` keeps descriptors outside the process's table.
 //! - `store` has the addresses and the physical memory.
 //! - `chunks` serves allocations, and `pools` puts stream order on top of that.
@@ -11,9 +12,10 @@
 pub mod chunks;
 mod holder;
 pub mod mapped;
+pub mod messages;
 pub mod pools;
 mod ranges;
-pub mod stand_ins;
+mod stand_ins;
 pub mod store;
 
 use super::kind::{Carried, Keep};
@@ -23,6 +25,8 @@ use crate::driver::Outcome;
 use crate::driver::types::CUcontext;
 use crate::locks::{Guard, Lock, Rank};
 use relight::Inventory;
+use stand_ins::StandIns;
+use std::ops::Range;
 
 #[derive(Default)]
 pub struct Memory {
@@ -36,6 +40,12 @@ pub struct Memory {
 pub fn lock() -> Guard<Memory> {
     static MEMORY: Lock<Memory> = Lock::new(Rank::Memory);
     MEMORY.lock()
+}
+
+/// Maps something wherever `ranges` name memory of `context` that has been freed.
+pub fn stand_in_for(context: CUcontext, ranges: &[Range<usize>]) -> Outcome<StandIns> {
+    let Memory { store, chunks, mapped, .. } = &mut *lock();
+    StandIns::new(store, chunks, mapped, context, ranges)
 }
 
 pub struct KeptMemory;

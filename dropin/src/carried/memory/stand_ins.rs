@@ -1,10 +1,11 @@
-//! Mapping something where kept memory has been freed. A graph may go on naming such memory, but
-//! the driver builds none that does.
+//! Mapping something where kept memory has been freed. A graph or a texture may go on naming such
+//! memory, but the driver makes none that does.
 
 use super::chunks::Chunks;
 use super::mapped::Mapped;
-use super::store::{self, ADDRESSES, Device};
-use crate::driver::Outcome;
+use super::store::{self, ADDRESSES, Store};
+use crate::driver::types::CUcontext;
+use crate::driver::{Outcome, contexts};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
@@ -16,12 +17,17 @@ pub struct StandIns {
 
 impl StandIns {
     /// Maps each page of `ranges` that is among our addresses and has nothing.
-    pub fn new(
+    pub(super) fn new(
+        store: &mut Store,
         chunks: &Chunks,
         mapped: &Mapped,
-        device: Device,
+        context: CUcontext,
         ranges: &[Range<usize>],
     ) -> Outcome<StandIns> {
+        let device = contexts::device_of(context).filter(|_| !ranges.is_empty());
+        let Some(device) = device.and_then(|device| store.device(device)) else {
+            return Ok(StandIns { page: 0, starts: Vec::new() });
+        };
         let page = device.page;
         let ours =
             ranges.iter().filter(|it| ADDRESSES.contains(&it.start) && it.end <= ADDRESSES.end);

@@ -10,13 +10,22 @@ use relight_sys::drop_in_types::*;
 use relight_sys::types::*;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// 16 TiB, above the crate's durable addresses. Linux places nothing here unasked, except in its
 /// legacy layout.
 pub const ADDRESSES: Range<usize> = 0x3000_0000_0000..0x4000_0000_0000;
 
 const DESCRIPTOR: u32 = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+static SPANS_DEVICES: AtomicBool = AtomicBool::new(false);
+
+/// Whether memory has been asked for on more than one device.
+#[inline]
+pub fn spans_devices() -> bool {
+    SPANS_DEVICES.load(Relaxed)
+}
 
 /// Physical memory that a restart cannot take away.
 pub struct Physical(Held);
@@ -115,6 +124,7 @@ impl Store {
         // A driver that went down meanwhile has said nothing of the device.
         if !state::is_down() {
             self.devices.insert(device, found);
+            SPANS_DEVICES.store(self.devices.len() > 1, Relaxed);
         }
         found
     }
@@ -169,11 +179,24 @@ impl Store {
                     if state::has(state::CUT) {
                         return Err(state::failing_code().into());
                     }
-                    self.holder.keep(descriptor.as_fd()).map_err(without_descriptor)
+                    self.hold(descriptor.as_fd())
                 });
             let held = held.inspect_err(|_| _ = cu!(cuMemRelease(handle)))?;
-            Ok((Physical(held), handle))
+            Ok((held, handle))
         }
+    }
+
+    /// Keeps the memory that a descriptor stands for.
+    pub fn hold(&mut self, descriptor: BorrowedFd<'_>) -> Outcome<Physical> {
+        self.holder.keep(descriptor).map(Physical).map_err(without_descriptor)
+    }
+
+    /// As `create`, for memory that exists, and that may be another process's.
+    pub fn adopt(&mut self, descriptor: BorrowedFd<'_>) -> Outcome<(Physical, usize)> {
+        let handle = import(descriptor)?;
+        // SAFETY: the handle is new.
+        let release = |_: &_| _ = unsafe { cu!(cuMemRelease(handle)) };
+        Ok((self.hold(descriptor).inspect_err(release)?, handle))
     }
 
     pub fn descriptor_of(&self, physical: &Physical) -> Outcome<OwnedFd> {
@@ -182,16 +205,7 @@ impl Store {
 
     /// Gives a restarted driver the memory, and returns its handle.
     pub fn import(&self, physical: &Physical) -> Outcome<usize> {
-        let (descriptor, mut handle) = (self.descriptor_of(physical)?, 0usize);
-        // SAFETY: the pointer is to a live value, and the descriptor is open.
-        unsafe {
-            cu!(cuMemImportFromShareableHandle(
-                &mut handle,
-                Pointer(descriptor.as_raw_fd() as usize),
-                DESCRIPTOR
-            ))
-        }?;
-        Ok(handle)
+        import(self.descriptor_of(physical)?.as_fd())
     }
 
     pub fn destroy(&mut self, physical: Physical) {
@@ -206,6 +220,12 @@ impl Store {
     pub fn restore(&mut self) -> Outcome {
         if self.is_used { self.reserve() } else { Ok(()) }
     }
+}
+
+fn import(descriptor: BorrowedFd<'_>) -> Outcome<usize> {
+    let (number, mut handle) = (Pointer(descriptor.as_raw_fd() as usize), 0usize);
+    // SAFETY: the pointer is to a live value, and the descriptor is open.
+    unsafe { cu!(cuMemImportFromShareableHandle(&mut handle, number, DESCRIPTOR)) }.map(|()| handle)
 }
 
 /// Reserves just these addresses, or fails.

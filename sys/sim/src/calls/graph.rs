@@ -18,7 +18,7 @@ unsafe fn put_list(values: &[Id], list: *mut Id, count: *mut usize) -> Outcome {
 }
 
 impl Call<'_> {
-    fn graph(&mut self, graph: Id) -> Outcome<&mut Vec<Id>> {
+    pub(super) fn graph(&mut self, graph: Id) -> Outcome<&mut Vec<Id>> {
         self.thing(graph, |thing| if let Thing::Graph(nodes) = thing { Some(nodes) } else { None })
     }
 
@@ -118,6 +118,7 @@ impl Call<'_> {
 
     pub fn cuGraphDestroy(&mut self, graph: CUgraph) -> Outcome {
         let nodes = std::mem::take(self.graph(graph as Id)?);
+        self.copy_references(graph as Id, 0)?;
         nodes
             .into_iter()
             .chain([graph as Id])
@@ -298,7 +299,9 @@ impl Call<'_> {
         _: u64,
     ) -> Outcome {
         let (context, work) = (self.context()?, self.schedule(graph as Id)?);
-        unsafe { executable.put(self.add(Some(context), Thing::Executable(work)) as _) }
+        let made = self.add(Some(context), Thing::Executable(work));
+        self.copy_references(made, graph as Id)?;
+        unsafe { executable.put(made as _) }
     }
 
     pub fn cuGraphExecUpdate_v2(&mut self, executable: Id, graph: Id, _: usize) -> Outcome {
@@ -307,7 +310,7 @@ impl Call<'_> {
             return Err(Code::GRAPH_EXEC_UPDATE_FAILURE);
         }
         old.iter_mut().zip(new).for_each(|(old, new)| old.1 = new.1);
-        Ok(())
+        self.copy_references(executable, graph)
     }
 
     pub unsafe fn cuGraphExecKernelNodeSetParams_v2(
@@ -326,7 +329,8 @@ impl Call<'_> {
     }
 
     pub fn cuGraphExecDestroy(&mut self, executable: CUgraphExec) -> Outcome {
-        self.remove(executable as Id, |thing| matches!(thing, Thing::Executable(_))).map(drop)
+        self.remove(executable as Id, |thing| matches!(thing, Thing::Executable(_)))?;
+        self.copy_references(executable as Id, 0)
     }
 
     pub fn cuGraphUpload(&mut self, executable: CUgraphExec, stream: CUstream) -> Outcome {

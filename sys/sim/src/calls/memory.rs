@@ -268,6 +268,21 @@ impl Call<'_> {
         bytes: usize,
         stream: CUstream,
     ) -> Outcome {
+        // Between two GPUs, mapped memory must have been opened to the other.
+        let mapping = |address| {
+            let (start, region) = self.copy.memory.regions.range(..=address).next_back()?;
+            let is_in = address - start < region.bytes as Id;
+            (is_in && matches!(region.backing, Backing::Mapped(..))).then_some(&region.readers)
+        };
+        if let (Some(to), Some(from)) = (mapping(to), mapping(from))
+            && !to.iter().any(|device| from.contains(device))
+        {
+            return Err(Code::INVALID_VALUE);
+        }
+        self.queue_copy(to, from, bytes, stream)
+    }
+
+    fn queue_copy(&mut self, to: Id, from: Id, bytes: usize, stream: CUstream) -> Outcome {
         self.stream(stream)?;
         self.locate(to, bytes, WRITE)?;
         self.locate(from, bytes, READ)?;
@@ -319,7 +334,7 @@ impl Call<'_> {
                 return Err(self.misuse(&format!("{address:#x} is another context's memory")));
             }
         }
-        self.cuMemcpyDtoDAsync_v2(to, from, bytes, stream)
+        self.queue_copy(to, from, bytes, stream)
     }
 
     pub fn cuMemsetD8Async(

@@ -15,6 +15,9 @@ mod occupancy;
 mod pointers;
 mod settings;
 mod stream;
+mod textures;
+mod unsimulated;
+mod user_objects;
 mod virtual_memory;
 
 use crate::world::{DriverCopy, Id, Machine, Thing, Thread};

@@ -1,0 +1,100 @@
+//! Texture objects over ordinary memory. Each has the lowest number that was free in its context, and
+//! programs store those anywhere. So they are made again in order, with stand-ins in the gaps.
+
+use super::kind::{Carried, Keep};
+use super::memory;
+use super::record::Loss;
+use super::replay::Replay;
+use crate::driver::types::*;
+use crate::driver::{Function, Outcome, contexts};
+use crate::locks::{Guard, Lock, Rank};
+use relight::{Code, Inventory};
+use std::collections::BTreeMap;
+
+#[derive(Clone, Copy)]
+pub struct Texture {
+    pub resource: CUDA_RESOURCE_DESC,
+    pub sampling: CUDA_TEXTURE_DESC,
+}
+
+/// By context and number.
+pub fn lock() -> Guard<BTreeMap<(CUcontext, usize), Texture>> {
+    static TEXTURES: Lock<BTreeMap<(CUcontext, usize), Texture>> = Lock::new(Rank::Leaf);
+    TEXTURES.lock()
+}
+
+impl Texture {
+    /// The memory that it reads, unless that is an array.
+    pub fn memory(&self) -> Option<std::ops::Range<usize>> {
+        let [start, _format, width, height, pitch, ..] = self.resource.res;
+        match self.resource.resType {
+            CU_RESOURCE_TYPE_LINEAR => Some(span(start, width)),
+            CU_RESOURCE_TYPE_PITCH2D => Some(span(start, pitch.saturating_mul(height))),
+            _ => None,
+        }
+    }
+
+    /// Makes it until it has `number`, and adds the others to the `gaps`.
+    fn make_as(&self, number: usize, gaps: &mut Vec<usize>) -> Outcome {
+        loop {
+            let mut made = 0usize;
+            // SAFETY: the pointers are to live values.
+            unsafe {
+                cu!(cuTexObjectCreate(&mut made, &self.resource, &self.sampling, Pointer(0)))
+            }?;
+            if made == number {
+                return Ok(());
+            }
+            if made > number {
+                return Function::cuTexObjectCreate.check(Code::ILLEGAL_STATE);
+            }
+            gaps.push(made);
+        }
+    }
+}
+
+fn bring_back_in(context: CUcontext) -> Outcome {
+    let its: Vec<_> =
+        lock().range((context, 0)..(context + 1, 0)).map(|(key, it)| (key.1, *it)).collect();
+    // A program may free memory before it destroys a texture over that.
+    let named: Vec<_> = its.iter().filter_map(|it| it.1.memory()).collect();
+    let (_stand_ins, mut gaps) = (memory::stand_in_for(context, &named)?, Vec::new());
+    // SAFETY: the context is back, and the stand-ins are ours.
+    unsafe {
+        contexts::within(context, || {
+            its.iter().try_for_each(|(number, texture)| texture.make_as(*number, &mut gaps))?;
+            gaps.iter().try_for_each(|&gap| cu!(cuTexObjectDestroy(gap)))
+        })
+    }
+}
+
+pub struct Textures;
+
+impl Carried for Textures {
+    fn step(&self) -> Option<&'static str> {
+        (!lock().is_empty()).then_some("textures")
+    }
+
+    fn not_carried(&self) -> Vec<Loss> {
+        Vec::new()
+    }
+
+    fn keep(&self, _: &mut Keep) {}
+
+    fn note_restart(&self) {}
+
+    fn bring_back(&self, replay: &Replay) -> Outcome {
+        contexts::all().into_iter().filter(|_| replay.is_right()).try_for_each(bring_back_in)
+    }
+
+    fn accept_losses(&self) {}
+
+    fn forget_context(&self, context: CUcontext) {
+        lock().retain(|key, _| key.0 != context);
+    }
+
+    fn count(&self, inventory: &mut Inventory) {
+        let count = lock().len();
+        inventory.objects.extend((count > 0).then(|| ("texture".into(), count)));
+    }
+}
