@@ -41,6 +41,7 @@ const SIMULATED: &[Test] = tests![
     simulated::a_lookup_gives_the_drivers_choice_and_an_unknown_function_is_not_carried,
     simulated::both_gpus_come_back_with_their_peer_access,
     simulated::a_plain_copy_works_between_gpus_without_peer_access,
+    simulated::a_multicast_object_comes_back_as_nccl_uses_it,
     simulated::a_function_that_the_driver_lacks_is_not_found,
     simulated::making_and_destroying_things_keeps_the_record_bounded,
     simulated::two_hundred_recoveries_leave_nothing,

@@ -5,7 +5,7 @@ use crate::cuda::*;
 use crate::footprint::Footprint;
 use relight::dropin::{Options, Outcome};
 use relight::{Action, Code, kernels};
-use relight_sys::types::CUmemLocation;
+use relight_sys::types::{CUmemAccessDesc, CUmemAllocationProp, CUmemLocation};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -246,6 +246,43 @@ pub fn a_plain_copy_works_between_gpus_without_peer_access() {
     let far = Kit::new();
     cu!(cuMemcpyDtoDAsync_v2(far.cell, near.cell, 8, 0));
     assert_eq!(read(far.cell), 8);
+}
+
+/// One rank makes the object, and the others import it.
+pub fn a_multicast_object_comes_back_as_nccl_uses_it() {
+    const PAGE: usize = 2 << 20;
+    let (kit, location) = (Kit::in_primary(), CUmemLocation { type_: 1, id: 0 });
+    let map = |handle: usize| {
+        let start = made!(cuMemAddressReserve(PAGE, 0, 0, 0));
+        cu!(cuMemMap(start, PAGE, 0, handle, 0));
+        cu!(cuMemSetAccess(start, PAGE, &CUmemAccessDesc { location, flags: 3 }, 1));
+        start
+    };
+    let own = made!(cuMulticastCreate(&[1, PAGE, 1, 0]));
+    let imported =
+        made!(cuMemImportFromShareableHandle(made!(cuMemExportToShareableHandle(own, 1, 0)), 1));
+    for object in [own, imported] {
+        let memory = made!(cuMemCreate(
+            PAGE,
+            &CUmemAllocationProp { type_: 1, location, ..Default::default() },
+            0
+        ));
+        cu!(cuMulticastAddDevice(object, 0));
+        cu!(cuMulticastBindMem(object, 0, memory, 0, PAGE, 0));
+        let (direct, through) = (map(memory), map(object));
+        cu!(cuMemRelease(memory));
+        for value in 1..3 {
+            kit.fault();
+            recover();
+            launch(kit.put, 0, &[through, value]);
+            assert_eq!(read(direct), value);
+        }
+        kit.fault();
+        cu!(cuMulticastUnbind(object, 0, 0, PAGE));
+        recover();
+        launch(kit.put, 0, &[through, 9]);
+        assert_eq!(read(direct), 2);
+    }
 }
 
 pub fn a_function_that_the_driver_lacks_is_not_found() {

@@ -129,6 +129,11 @@ impl<'a> Call<'a> {
         health::is_fault(code, self.name())
     }
 
+    /// The outcome of a call that is only bookkeeping, which a fault does not fail.
+    pub fn excusing_fault(&self, outcome: Outcome) -> Outcome {
+        outcome.or_else(|failure| if self.is_fault(failure.code) { Ok(()) } else { Err(failure) })
+    }
+
     /// Passes on a call that releases something, which a fault has done already.
     pub fn forward_release(&self) -> Outcome {
         self.forward_or(|| Ok(()))

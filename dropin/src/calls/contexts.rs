@@ -206,9 +206,7 @@ pub fn release_primary(call: &mut Call, device: CUdevice) -> Outcome {
     drop(record);
     match is_last {
         true => reset_primary(call, device),
-        false => call
-            .forward_despite_fault()
-            .or_else(|it| if call.is_fault(it.code) { Ok(()) } else { Err(it) }),
+        false => call.excusing_fault(call.forward_despite_fault()),
     }
 }
 

@@ -47,12 +47,7 @@ pub fn record(call: &Call, event: CUevent, stream: CUstream) -> Outcome {
     // Taken first, so that it covers no work which another thread queues behind the event.
     let ticket = tracker::lock().ledger.mark(stream, call.local.context());
     // SAFETY: the stream is the program's.
-    unsafe { progress::save(stream) }.map(drop).or_else(|failure| {
-        match call.is_fault(failure.code) {
-            true => Ok(()),
-            false => Err(failure),
-        }
-    })?;
+    call.excusing_fault(unsafe { progress::save(stream) }.map(drop))?;
     call.forward_release()?;
     note_recorded(call, event, Span::Stream(stream, ticket), true);
     ipc::publish_record(call, event, stream)

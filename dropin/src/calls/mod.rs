@@ -10,7 +10,7 @@
 //! - `settings` serves core dumps and green contexts.
 //! - `user_objects`, `textures`, `graphs`, `captures` and `streams` follow those.
 //! - `waits` are the ways to wait for work.
-//! - `memory`, `pools`, `virtual_memory` and `pointers` serve memory, and `ipc` shares it.
+//! - `memory`, `pools`, `virtual_memory`, `multicast` and `pointers` serve memory, and `ipc` shares it.
 //! - `events` follows events, and `queueing` is what all queued work goes through.
 //! - `launches` and `copies` say what each kind of work does.
 //! - `contexts` makes and ends contexts.
@@ -28,6 +28,7 @@ pub mod ipc;
 pub mod launches;
 pub mod losses;
 pub mod memory;
+pub mod multicast;
 pub mod objects;
 pub mod pointers;
 pub mod pools;

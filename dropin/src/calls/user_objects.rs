@@ -25,7 +25,7 @@ pub fn create(
 /// the driver's handle.
 fn counting(call: &Call, object: Pointer, count: impl FnOnce(Pointer) -> Outcome) -> Outcome {
     let handle = lock().get(object.0)?.handle;
-    count(handle).or_else(|it| if call.is_fault(it.code) { Ok(()) } else { Err(it) })
+    call.excusing_fault(count(handle))
 }
 
 /// Follows a call that may have dropped the last reference to something.

@@ -7,6 +7,7 @@
 use super::dispatch::{Needs, Row, dispatch, is_answered_quickly};
 use super::{loader, lookup, profiler};
 use crate::calls::images::Options;
+use crate::calls::multicast::Target;
 use crate::calls::pools::Place;
 use crate::calls::*;
 use crate::carried::parameters::Passed;

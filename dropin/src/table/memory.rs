@@ -141,15 +141,40 @@ macro_rules! memory_rows {
                 (exported: Pointer, pool: CUmemoryPool, kind: u32, flags: u64)
                 => losses::leave(call, "a pool that other processes use", pool).map(|()|
                     virtual_memory::disown(exported, kind));
+
+            // Multicast.
+            Device cuMulticastCreate: (made: Out<CUmemGenericAllocationHandle>, properties: Pointer)
+                => multicast::create(call, made, properties);
+            Device cuMulticastAddDevice: (object: CUmemGenericAllocationHandle, device: CUdevice)
+                => multicast::add_device(object, device, |object| real(object, device));
             Device cuMulticastBindMem:
-                (group: CUmemGenericAllocationHandle, at: usize,
+                (object: CUmemGenericAllocationHandle, at: usize,
                     handle: CUmemGenericAllocationHandle, offset: usize, bytes: usize, flags: u64)
-                => real(group, at, virtual_memory::drivers_handle(handle)?, offset, bytes, flags);
+                => multicast::bind_memory(
+                    Target { object, device: None, range: span(at, bytes), flags }, handle, offset,
+                    |object, handle| real(object, at, handle, offset, bytes, flags));
             Device cuMulticastBindMem_v2:
-                (group: CUmemGenericAllocationHandle, device: CUdevice, at: usize,
+                (object: CUmemGenericAllocationHandle, device: CUdevice, at: usize,
                     handle: CUmemGenericAllocationHandle, offset: usize, bytes: usize, flags: u64)
-                => real(group, device, at, virtual_memory::drivers_handle(handle)?, offset, bytes,
-                    flags);
+                => multicast::bind_memory(
+                    Target { object, device: Some(device), range: span(at, bytes), flags }, handle,
+                    offset, |object, handle| real(object, device, at, handle, offset, bytes, flags));
+            Device cuMulticastBindAddr:
+                (object: CUmemGenericAllocationHandle, at: usize, start: CUdeviceptr, bytes: usize,
+                    flags: u64)
+                => multicast::bind_address(
+                    Target { object, device: None, range: span(at, bytes), flags }, start,
+                    |object| real(object, at, start, bytes, flags));
+            Device cuMulticastBindAddr_v2:
+                (object: CUmemGenericAllocationHandle, device: CUdevice, at: usize,
+                    start: CUdeviceptr, bytes: usize, flags: u64)
+                => multicast::bind_address(
+                    Target { object, device: Some(device), range: span(at, bytes), flags }, start,
+                    |object| real(object, device, at, start, bytes, flags));
+            Record cuMulticastUnbind:
+                (object: CUmemGenericAllocationHandle, device: CUdevice, at: usize, bytes: usize)
+                => multicast::unbind(call, object, device, span(at, bytes), |object| real(object,
+                    device, at, bytes));
         ] }
     };
 }

@@ -45,8 +45,6 @@ macro_rules! not_carried_rows {
                 => settings::create_green_context(call, made, description);
             Device cuCtxFromGreenCtx cuGreenCtxStreamCreate: (made: Out<Pointer>, green: Pointer)
                 => losses::make_part(call, "a green context", made.cast(), green.0);
-            Device cuMulticastCreate: (made: Out<usize>)
-                => losses::make(call, "a multicast object", made, Key::Handle, Life::Process);
             Record cuArrayDestroy cuDestroyExternalMemory cuDestroyExternalSemaphore
                 cuGraphicsUnregisterResource cuGreenCtxDestroy cuLinkDestroy cuMipmappedArrayDestroy
                 cuTexRefDestroy:
@@ -94,8 +92,7 @@ macro_rules! not_carried_rows {
                 cuMemcpyAtoD cuMemcpyAtoH cuMemcpyAtoHAsync cuMemcpyDtoA_v2 cuMemcpyDtoA_v2_ptds
                 cuMemcpyHtoAAsync cuMemcpyHtoAAsync_v2 cuMemcpyHtoAAsync_v2_ptsz cuMemcpyHtoA_v2
                 cuMemcpyHtoA_v2_ptds cuMipmappedArrayGetLevel cuMipmappedArrayGetMemoryRequirements
-                cuMipmappedArrayGetSparseProperties cuMulticastAddDevice cuMulticastBindAddr
-                cuMulticastBindAddr_v2 cuMulticastUnbind cuSurfObjectGetResourceDesc
+                cuMipmappedArrayGetSparseProperties cuSurfObjectGetResourceDesc
                 cuSurfRefGetArray cuSurfRefSetArray cuTexObjectGetResourceDesc
                 cuTexObjectGetResourceViewDesc cuTexObjectGetTextureDesc cuTexRefGetAddress
                 cuTexRefGetAddressMode cuTexRefGetAddress_v2 cuTexRefGetArray cuTexRefGetBorderColor

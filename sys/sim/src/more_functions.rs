@@ -23,6 +23,10 @@ macro_rules! with_more_functions {
             cuIpcCloseMemHandle(address: u64);
             cuIpcGetEventHandle(handle: *mut CUipcEventHandle, event: CUevent);
             cuIpcOpenEventHandle(event: *mut CUevent, handle: CUipcEventHandle);
+            cuMulticastCreate(object: *mut u64, properties: *const [usize; 4]);
+            cuMulticastAddDevice(object: u64, device: CUdevice);
+            cuMulticastBindMem(object: u64, at: usize, memory: u64, offset: usize, bytes: usize, flags: u64);
+            cuMulticastUnbind(object: u64, device: CUdevice, at: usize, bytes: usize);
             cuTexObjectCreate(texture: *mut u64, resource: *const CUDA_RESOURCE_DESC, sampling: usize, view: usize);
             cuTexObjectGetResourceDesc(resource: *mut CUDA_RESOURCE_DESC, texture: u64);
             cuTexObjectDestroy(texture: u64);

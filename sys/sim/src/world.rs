@@ -74,6 +74,8 @@ pub(crate) struct DriverCopy {
     pub reserved: BTreeMap<Id, usize>,
     /// The user objects that each graph or executable graph has, once for each reference.
     pub held_objects: BTreeMap<Id, Vec<Id>>,
+    /// Each multicast object that has been given a device, with the memory that is bound to it.
+    pub teams: BTreeMap<Id, Option<Arc<File>>>,
     pub records_made: u64,
     pub log: String,
 }

@@ -1,6 +1,7 @@
 //! Virtual memory that the program manages itself. Its reservations come from our addresses, and
 //! its handles of physical memory are numbers of ours, since an import changes the driver's.
 
+use super::multicast::Team;
 use super::store::{self, ADDRESSES, Physical, Store};
 use crate::driver::Outcome;
 use relight::Code;
@@ -21,12 +22,14 @@ pub struct Made {
     bytes: usize,
     /// The program's references and its mappings.
     references: usize,
+    /// Only a multicast object has one.
+    team: Option<Team>,
 }
 
 struct Mapping {
     bytes: usize,
     offset: usize,
-    /// Our handle. Nothing, for memory that has no descriptor or for a multicast object.
+    /// Our handle. Nothing, for memory that has no descriptor.
     memory: Option<usize>,
     access: Vec<CUmemAccessDesc>,
 }
@@ -97,16 +100,33 @@ impl Mapped {
         properties: CUmemAllocationProp,
     ) -> Outcome<usize> {
         let (physical, handle) = store.create(bytes, properties)?;
-        Ok(self.add(Made { physical, handle, properties: Some(properties), bytes, references: 1 }))
+        Ok(self.add(physical, handle, Some(properties), bytes))
     }
 
     /// Takes in memory that this or another process has exported.
     pub fn import(&mut self, store: &mut Store, descriptor: BorrowedFd<'_>) -> Outcome<usize> {
         let (physical, handle) = store.adopt(descriptor)?;
-        Ok(self.add(Made { physical, handle, properties: None, bytes: 0, references: 1 }))
+        Ok(self.add(physical, handle, None, 0))
     }
 
-    fn add(&mut self, made: Made) -> usize {
+    /// Takes in a multicast object that the driver has just made.
+    pub fn take_over(&mut self, store: &mut Store, handle: usize) -> Outcome<usize> {
+        Ok(self.add(store.export(handle)?, handle, None, 0))
+    }
+
+    /// For a handle that the driver has accepted as a multicast object's.
+    pub fn team_of(&mut self, handle: usize) -> Option<&mut Team> {
+        Some(self.made.get_mut(&handle)?.team.get_or_insert_default())
+    }
+
+    fn add(
+        &mut self,
+        physical: Physical,
+        handle: usize,
+        properties: Option<CUmemAllocationProp>,
+        bytes: usize,
+    ) -> usize {
+        let made = Made { physical, handle, properties, bytes, references: 1, team: None };
         self.handles_made += 1;
         self.made.insert(FIRST_HANDLE + self.handles_made, made);
         FIRST_HANDLE + self.handles_made
@@ -128,6 +148,7 @@ impl Mapped {
             // SAFETY: the handle is the present driver's.
             let _ = (made.handle != 0).then(|| unsafe { cu!(cuMemRelease(made.handle)) });
             store.destroy(made.physical);
+            made.team.unwrap_or_default().unbind(store, |_| true);
         }
     }
 
@@ -194,12 +215,21 @@ impl Mapped {
         for made in self.made.values_mut() {
             made.handle = store.import(&made.physical)?;
         }
+        self.map_again(|made| made.team.is_none())?;
+        for made in self.made.values() {
+            // SAFETY: the object has been imported, and the other memory mapped.
+            made.team.iter().try_for_each(|team| unsafe { team.restore(store, made.handle) })?;
+        }
+        self.map_again(|made| made.team.is_some())
+    }
+
+    fn map_again(&self, is_due: fn(&Made) -> bool) -> Outcome {
         for (&start, Mapping { bytes, offset, memory, access }) in &self.mappings {
-            let handle =
-                memory.and_then(|handle| self.made.get(&handle)).map_or(0, |made| made.handle);
+            let made = memory.and_then(|handle| self.made.get(&handle));
+            let Some(made) = made.filter(|made| is_due(made)) else { continue };
             // SAFETY: the addresses are reserved again, and the handle has just been imported.
             unsafe {
-                cu!(cuMemMap(start, *bytes, *offset, handle, 0))?;
+                cu!(cuMemMap(start, *bytes, *offset, made.handle, 0))?;
                 store::set_access(&(start..start + bytes), access)?;
             }
         }

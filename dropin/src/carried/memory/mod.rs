@@ -6,6 +6,7 @@
 //! - `holder` keeps descriptors outside the process's table.
 //! - `store` has the addresses and the physical memory.
 //! - `chunks` serves allocations, and `pools` puts stream order on top of that.
+//! - `multicast` is what is bound to a multicast object.
 //! - `mapped` is the virtual memory that the program manages itself.
 //! - `stand_ins` maps something where memory has been freed.
 
@@ -13,6 +14,7 @@ pub mod chunks;
 mod holder;
 pub mod mapped;
 pub mod messages;
+pub mod multicast;
 pub mod pools;
 mod ranges;
 mod stand_ins;

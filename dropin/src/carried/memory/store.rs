@@ -167,10 +167,17 @@ impl Store {
         mut properties: CUmemAllocationProp,
     ) -> Outcome<(Physical, usize)> {
         properties.requestedHandleTypes |= DESCRIPTOR;
-        let (mut handle, mut exported) = (0usize, -1i32);
-        // SAFETY: the pointers are to live values, and a descriptor that is exported is new.
+        let mut handle = 0usize;
+        // SAFETY: the pointers are to live values.
+        unsafe { cu!(cuMemCreate(&mut handle, bytes, &properties, 0)) }?;
+        Ok((self.export(handle)?, handle))
+    }
+
+    /// Keeps what a new handle stands for. If that fails, the handle is released.
+    pub fn export(&mut self, handle: usize) -> Outcome<Physical> {
+        let mut exported = -1i32;
+        // SAFETY: the pointer is to a live value, and a descriptor that is exported is new.
         unsafe {
-            cu!(cuMemCreate(&mut handle, bytes, &properties, 0))?;
             let held = cu!(cuMemExportToShareableHandle(&mut exported, handle, DESCRIPTOR, 0))
                 .and_then(|()| {
                     library::copy().inspect(|copy| copy.disown(exported));
@@ -181,8 +188,7 @@ impl Store {
                     }
                     self.hold(descriptor.as_fd())
                 });
-            let held = held.inspect_err(|_| _ = cu!(cuMemRelease(handle)))?;
-            Ok((held, handle))
+            held.inspect_err(|_| _ = cu!(cuMemRelease(handle)))
         }
     }
 

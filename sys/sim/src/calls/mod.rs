@@ -11,6 +11,7 @@ mod graph;
 mod library;
 mod memory;
 mod module;
+mod multicast;
 mod occupancy;
 mod pointers;
 mod settings;

@@ -54,7 +54,7 @@ mod descriptors {
 }
 
 impl Call<'_> {
-    fn allocation(&mut self, handle: Id) -> Outcome<(Arc<File>, Arc<Charge>)> {
+    pub(super) fn allocation(&mut self, handle: Id) -> Outcome<(Arc<File>, Arc<Charge>)> {
         self.thing(handle, |thing| match thing {
             Thing::Allocation(file, charge) => Some((file.clone(), charge.clone())),
             _ => None,
@@ -174,6 +174,7 @@ impl Call<'_> {
         _: u64,
     ) -> Outcome {
         let (file, charge) = self.allocation(handle)?;
+        let file = self.copy.teams.get(&handle).cloned().flatten().unwrap_or(file);
         let (device, around) = (charge.device, self.copy.reserved.range(..=address).next_back());
         if around.is_none_or(|(start, &reserved)| start + (reserved as Id) < address + bytes as Id)
         {
