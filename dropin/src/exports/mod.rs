@@ -6,7 +6,7 @@
 //! - `profiler` looks after NVIDIA's profiling library.
 //! - `entry` has the driver's functions.
 //! - `interface` has the functions that relight adds.
-//! - `digest` and `guard` serve the Python package.
+//! - `digest`, `guard` and `precise` serve the Python package.
 
 mod digest;
 mod dispatch;
@@ -15,5 +15,6 @@ mod guard;
 mod interface;
 mod loader;
 mod lookup;
+mod precise;
 mod profiler;
 mod redirect;
