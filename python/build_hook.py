@@ -18,7 +18,7 @@ class NativeFiles(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         libc, release = platform.libc_ver()
         if sys.platform != "linux" or libc != "glibc":
-            sys.exit("relight's Python package needs Linux with glibc; on Windows, use WSL")
+            sys.exit("relight's Python package needs Linux with glibc")
         if not shutil.which("cargo"):
             sys.exit("building relight needs Rust's cargo; get it from https://rustup.rs")
         native = Path(self.root, "python/relight/_native")

@@ -5,6 +5,7 @@ import os
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 
+from . import _children
 from ._errors import Error
 
 NATIVE = Path(__file__).parent / "_native"
@@ -32,7 +33,7 @@ _library: ctypes.CDLL | None = None
 
 
 def enable() -> None:
-    """Puts the drop-in driver in the place of CUDA's, for this process.
+    """Puts the drop-in driver in the place of CUDA's, for this process and those that it starts.
 
     Call it before anything loads the driver, which `import torch` may do. Calling it again, or
     under `relight run`, does nothing.
@@ -60,10 +61,13 @@ def if_loaded(soname: str) -> ctypes.CDLL | None:
 
 
 def _load() -> ctypes.CDLL:
+    path = NATIVE / "librelight_dropin.so"
     try:
-        return ctypes.CDLL(str(NATIVE / "librelight_dropin.so"))
+        loaded = ctypes.CDLL(str(path))
     except OSError as error:
         raise Error(f"the drop-in driver did not load ({error}); install relight again") from None
+    _children.pass_on(NATIVE / "relight", path)
+    return loaded
 
 
 def _declare(found: ctypes.CDLL) -> ctypes.CDLL:

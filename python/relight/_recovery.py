@@ -3,7 +3,7 @@
 import ctypes
 import json
 
-from . import _protect
+from . import _jax, _protect
 from ._dropin import if_loaded, library
 from ._errors import RecoveryError
 from ._report import Report, make_report
@@ -29,6 +29,8 @@ def run(flags: int) -> Report:
     report = make_report(details, headline, changed, tensors)
     if has_failed:
         raise RecoveryError(str(report), report)
+    if report.outcome == "recovered" and _jax.is_dead():
+        raise RecoveryError(f"{_jax.DEAD}\n{report}", report)
     return report
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import gpu
 import pytest
@@ -19,7 +20,9 @@ def pytest_sessionstart():
     # A shell starts a background job with this signal ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        gpu.bind()
+        # The programs that tests start must find the drop-in by themselves.
+        with mock.patch.dict(os.environ):
+            gpu.bind()
     except gpu.CudaError:
         pytest.exit("there is no GPU; name librelight_sim_driver.so in RELIGHT_DRIVER")
 

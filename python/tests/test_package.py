@@ -3,6 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gpu
+import pytest
+
 import relight
 
 COMMAND = sys.executable, "-m", "relight"
@@ -47,6 +50,39 @@ def test_enabling_too_late_says_what_to_do(python, simulator):
 
 def test_it_works_enabled_and_under_the_command(python):
     assert python(SURVIVE) == python(SURVIVE, *COMMAND, "run", "--") == "recovered [7]"
+
+
+def test_a_child_of_a_program_that_enables_it_has_the_drop_in(python):
+    program = """
+        import relight, subprocess, sys
+        relight.enable()
+        child = "import ctypes; print(hasattr(ctypes.CDLL('libcuda.so.1'), 'relight_recover'))"
+        subprocess.run([sys.executable, "-c", child], check=True)
+    """
+    assert python(program) == "True"
+
+
+def test_a_recovery_says_when_jax_is_dead(python):
+    pytest.importorskip("jax")
+    if gpu.is_simulated():
+        pytest.skip("JAX needs a GPU")
+    program = """
+        import gpu, relight
+        relight.enable()
+        import jax
+        array = jax.numpy.ones(4)
+        print(int(array.sum()))
+        gpu.bind()
+        gpu.fault()
+        print(relight.recover().outcome, int(array.sum()))
+        try:
+            with relight.guard():
+                gpu.fault()
+                (array * 3).block_until_ready()
+        except relight.RecoveryError as error:
+            print("JAX has seen the fault" in str(error))
+    """
+    assert python(program, XLA_PYTHON_CLIENT_PREALLOCATE="false") == "4\nrecovered 4\nTrue"
 
 
 def test_the_command_leaves_signals_and_the_status_to_the_program():

@@ -1,7 +1,7 @@
 //! Launches of kernels, graphs and host callbacks.
 
 use super::call::Call;
-use super::{captures, events, losses, queueing};
+use super::{captures, events, ipc, losses, queueing};
 use crate::carried::graphs::{known, summary::Summary};
 use crate::carried::memory::store::ADDRESSES;
 use crate::carried::parameters::{self, Passed};
@@ -214,10 +214,7 @@ pub fn graph(call: &Call, stream: CUstream, graph: CUgraphExec) -> Outcome {
     let (false, summary) = known.unwrap_or_default() else {
         return Err(Code::INVALID_HANDLE.into());
     };
-    summary
-        .awaited
-        .iter()
-        .try_for_each(|&event| tracker::tell(call.local, Question::Event(event)))?;
+    summary.awaited.iter().try_for_each(|&event| events::prepare_wait(call, event))?;
     let (stream, mut will_run) = (call.stream(stream), false);
     let reads = if summary.reaches_host { ANYWHERE } else { &[] };
     let effect = Effect { stream, reads, writes: ANYWHERE, launched: graph, detail: None };
@@ -231,6 +228,7 @@ pub fn graph(call: &Call, stream: CUstream, graph: CUgraphExec) -> Outcome {
     for &event in summary.recorded.iter().filter(|_| will_run) {
         let ticket = tracker::lock().ledger.mark(stream, call.local.context());
         events::note_recorded(call, event, Span::Stream(stream, ticket), false);
+        ipc::publish_record(call, event, stream)?;
     }
     // What a graph allocates outlives the graph.
     for &address in &summary.allocated {

@@ -4,7 +4,7 @@ import contextlib
 
 import common
 import torch
-import torch.multiprocessing as multiprocessing
+from torch import multiprocessing
 
 
 def fault_and_recover():
