@@ -117,12 +117,12 @@ impl Handle {
 
     /// Releases an object that was dropped while there is work, or keeps it until that is safe.
     #[cold]
-    fn drop_under_work(&self, api: &Api, object: Object) -> Result<(), CallError> {
-        let Generation { timeline, ledger, .. } = &*self.generation;
+    fn drop_under_work(&self, object: Object) -> Result<(), CallError> {
+        let Generation { domain, timeline, ledger, .. } = &*self.generation;
         let spans = timeline.unfinished_uses(&self.uses);
         if spans.is_empty() && !object.needs_idle_context() {
             // SAFETY: it was in the ledger, and the work that could use it has finished.
-            return unsafe { ledger.release(api, object) };
+            return unsafe { ledger.release(domain, object) };
         }
         ledger.defer(object, spans);
         Ok(())
@@ -155,14 +155,16 @@ impl Drop for Handle {
             return;
         }
         let Generation { domain, timeline, ledger, .. } = &*self.generation;
-        let released = domain.call(
+        let released = domain.call_as(
+            CallKind::Release,
+            Location::caller(),
             #[inline(always)]
-            |api| match self.disown() {
+            |_| match self.disown() {
                 Some(object) if object.may_be_in_use() && timeline.is_busy() => {
-                    self.drop_under_work(api, object)
+                    self.drop_under_work(object)
                 }
                 // SAFETY: it was in the ledger, and no work is outstanding that could use it.
-                Some(object) => unsafe { ledger.release(api, object) },
+                Some(object) => unsafe { ledger.release(domain, object) },
                 None => Ok(()),
             },
         );

@@ -6,8 +6,9 @@
 use super::brief_lock::BriefLock;
 use super::object::{Object, Space, take_stock};
 use crate::Inventory;
+use crate::domain::Domain;
 use crate::timeline::{Deferred, Span};
-use relight_sys::{Api, CallError};
+use relight_sys::CallError;
 use slotmap::{DefaultKey, SlotMap};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -160,24 +161,26 @@ impl Ledger {
     /// # Safety
     /// As [`Object::release`].
     #[inline(always)]
-    pub(super) unsafe fn release(&self, api: &Api, object: Object) -> Result<(), CallError> {
+    pub(super) unsafe fn release(&self, domain: &Domain, object: Object) -> Result<(), CallError> {
         // Plain memory is by far the most common, and has nothing to drop.
         if let Object::Memory { address, bytes } = object {
             std::mem::forget(object);
-            // SAFETY: passed on to the caller.
-            let freed = unsafe { api.cuMemFree_v2(address) };
+            // SAFETY: passed on to the caller. The address names its context.
+            let free = || unsafe { domain.api().cuMemFree_v2(address) };
+            let freed = free().or_else(|error| domain.again_if_taken(error, free));
             return freed.inspect_err(|_| self.keep_refused(Object::Memory { address, bytes }));
         }
         // SAFETY: passed on to the caller.
-        unsafe { self.release_any(api, object) }
+        unsafe { self.release_any(domain, object) }
     }
 
     /// # Safety
     /// As [`Object::release`].
     #[inline(never)]
-    unsafe fn release_any(&self, api: &Api, mut object: Object) -> Result<(), CallError> {
+    unsafe fn release_any(&self, domain: &Domain, mut object: Object) -> Result<(), CallError> {
+        let _binding = domain.bind_if_taken();
         // SAFETY: passed on to the caller.
-        unsafe { object.release(api) }.inspect_err(|_| self.keep_refused(object))
+        unsafe { object.release(domain.api()) }.inspect_err(|_| self.keep_refused(object))
     }
 
     #[cold]

@@ -65,13 +65,14 @@ impl Generation {
     #[inline(never)]
     #[track_caller]
     fn release_where(&self, may_block: bool) -> Result<()> {
-        let released = self.domain.call_blocking(|api| {
+        let released = self.domain.call_blocking(|_| {
             self.ledger.collect();
             let mut first_failure = Ok(());
             while let Some(object) = self.ledger.take_unused(may_block || !self.timeline.is_busy())
             {
                 // SAFETY: it was in the ledger, and the work that could use it has finished.
-                first_failure = first_failure.and(unsafe { self.ledger.release(api, object) });
+                first_failure =
+                    first_failure.and(unsafe { self.ledger.release(&self.domain, object) });
             }
             first_failure
         });

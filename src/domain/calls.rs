@@ -153,23 +153,27 @@ impl Domain {
         binding::is_bound_privately(self.number)
             || self.sentinel.get().is_none()
                 && binding::is_in_scope(self.number)
-                && (kind == CallKind::OwnLaunch || binding::is_current(self.api(), self.context.0))
+                && (kind.trusts_scope() || binding::is_current(self.api(), self.context.0))
     }
 
-    /// Makes a launch that has failed once more, if another library had taken the thread over within
-    /// a scope. To ask before each launch would cost a hundredth of it. This must be inside the gate.
+    /// Binds the context until the result is dropped, if another library has taken the thread over
+    /// within a scope. This must be inside the gate.
+    pub fn bind_if_taken(&self) -> Option<impl Sized + use<'_>> {
+        let is_taken =
+            binding::is_in_scope(self.number) && !binding::is_current(self.api(), self.context.0);
+        // SAFETY: the context is alive inside the gate.
+        is_taken.then(|| unsafe { self.bind(true) }.ok())?
+    }
+
+    /// Makes a call that has failed once more, if the thread had been taken over. To ask before each
+    /// launch or free would cost a hundredth of it.
     #[cold]
-    pub fn launch_again(
+    pub fn again_if_taken(
         &self,
         error: CallError,
-        launch: impl FnOnce() -> Result<(), CallError>,
+        call: impl FnOnce() -> Result<(), CallError>,
     ) -> Result<(), CallError> {
-        if !binding::is_in_scope(self.number) || binding::is_current(self.api(), self.context.0) {
-            return Err(error);
-        }
-        // SAFETY: the context is alive inside the gate.
-        let _binding = unsafe { self.bind(true) }?;
-        launch()
+        self.bind_if_taken().map_or(Err(error), |_binding| call())
     }
 
     /// Times and binds a call that is inside the gate.
@@ -291,9 +295,11 @@ impl Domain {
         if error.code.is_none() || self.gate.state().is_lost() {
             return false;
         }
-        // A launch was bound without relaxing the capture mode, which a query needs.
+        // A launch was bound without relaxing the capture mode, which a query needs, and a call that
+        // trusts its scope may not be bound at all.
         // SAFETY: the context is alive inside the gate.
-        let _binding = kind.is_launch().then(|| unsafe { self.bind(false) });
+        let _binding =
+            (kind.is_launch() || kind.trusts_scope()).then(|| unsafe { self.bind(false) });
         let Err(second) = self.query_probe(self.api()) else { return false };
         let mut fault = if self.is_trapping.load(SeqCst) {
             Fault::new(Cause::Killed, second.code, "a deadline", site)

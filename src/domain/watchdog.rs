@@ -34,6 +34,9 @@ pub(crate) enum CallKind {
     /// The same, on a stream of relight's own. That names its context, so the launch either goes
     /// there or fails, whichever context is current.
     OwnLaunch,
+    /// The release of a dropped object. It is quick, and itself makes sure of the context within a
+    /// scope, which plain memory does not need.
+    Release,
     /// A copy that is waited for at once, and so is never in the timeline.
     Copy,
     /// The caller's own code, which may wait for work that it has launched.
@@ -44,6 +47,12 @@ pub(crate) enum CallKind {
 }
 
 impl CallKind {
+    /// Whether it is made within a scope without asking which context is current.
+    #[inline(always)]
+    pub(super) fn trusts_scope(self) -> bool {
+        matches!(self, CallKind::OwnLaunch | CallKind::Release)
+    }
+
     #[inline(always)]
     pub(super) fn is_launch(self) -> bool {
         matches!(self, CallKind::Launch | CallKind::OwnLaunch)
@@ -56,7 +65,9 @@ impl CallKind {
             CallKind::Launch | CallKind::OwnLaunch | CallKind::Raw => 0,
             // This waits for the GPU too, which may be taking turns with another context.
             CallKind::Copy => LOOKS_WHILE_IDLE / 5,
-            CallKind::Quick | CallKind::Blocking | CallKind::Polling => LOOKS_WHILE_IDLE,
+            CallKind::Quick | CallKind::Release | CallKind::Blocking | CallKind::Polling => {
+                LOOKS_WHILE_IDLE
+            }
         }
     }
 
@@ -64,7 +75,9 @@ impl CallKind {
     fn due(self, deadline: &Deadline) -> Option<Instant> {
         let at = deadline.at.filter(|_| deadline.on_timeout != OnTimeout::Leave)?;
         let (at, allowance) = match self {
-            CallKind::Quick | CallKind::Launch | CallKind::OwnLaunch => (at, LONG_ALLOWANCE),
+            CallKind::Quick | CallKind::Release | CallKind::Launch | CallKind::OwnLaunch => {
+                (at, LONG_ALLOWANCE)
+            }
             CallKind::Blocking | CallKind::Copy | CallKind::Raw => (at, SHORT_ALLOWANCE),
             CallKind::Polling => {
                 (at.checked_add(deadline.grace.max(SHORT_ALLOWANCE))?, SHORT_ALLOWANCE)

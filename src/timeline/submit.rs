@@ -69,7 +69,8 @@ impl Timeline {
                     #[inline(always)]
                     || {
                         let first = work(api, queue.raw.0);
-                        first.or_else(|it| self.domain.launch_again(it, || work(api, queue.raw.0)))
+                        first
+                            .or_else(|it| self.domain.again_if_taken(it, || work(api, queue.raw.0)))
                     },
                 );
                 result

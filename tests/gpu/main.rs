@@ -59,7 +59,7 @@ const TESTS: &[Test] = tests![
     timeline::a_slow_compilation_times_out_and_the_context_survives,
     timeline::the_longest_names_do_not_crash_the_compiler,
     neighbours::the_hosts_context_and_buffers_are_untouched,
-    neighbours::a_launch_goes_to_its_own_context_when_the_host_has_taken_a_scope_over,
+    neighbours::launches_and_frees_go_to_their_own_context_when_the_host_has_taken_a_scope_over,
     neighbours::a_probe_leaves_another_threads_capture_intact,
     neighbours::a_reset_of_the_primary_context_is_noticed,
     neighbours::a_forked_child_spares_the_copies_of_its_parent,

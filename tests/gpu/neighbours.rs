@@ -26,12 +26,16 @@ fn become_host(api: &Api) -> (CUcontext, CUstream) {
     (context, stream)
 }
 
-pub fn a_launch_goes_to_its_own_context_when_the_host_has_taken_a_scope_over() {
+pub fn launches_and_frees_go_to_their_own_context_when_the_host_has_taken_a_scope_over() {
     let driver = driver();
     let (api, (context, kit)) = (driver.shared_api().unwrap(), open(Isolation::Shared));
     let in_scope = || {
+        let (before, made) =
+            (context.inventory(), (context.alloc::<u8>(1 << 30), context.create_stream()));
         let (host, _) = become_host(api);
         assert_eq!((kit.echo(5).unwrap(), current(api)), (5, host));
+        drop((made.0.unwrap(), made.1.unwrap()));
+        assert_eq!((context.inventory(), current(api)), (before, host));
     };
     context.while_current(in_scope).unwrap();
 }

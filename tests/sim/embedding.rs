@@ -143,8 +143,12 @@ fn a_scope_binds_the_context_once_and_gives_the_thread_back() {
     assert!(host.is_current());
     // Another library takes the thread over, and then the context is closed within the scope.
     let disturbed = context.while_current(|| {
+        let before = context.inventory();
+        let made = (context.alloc::<u8>(64).unwrap(), context.create_stream().unwrap());
         // SAFETY: the host's context is alive.
         unsafe { host.api.cuCtxSetCurrent(host.context) }.unwrap();
+        drop(made);
+        assert_eq!(context.inventory(), before);
         (kit.echo(5).unwrap(), context.close().unwrap().finished)
     });
     assert_eq!((disturbed.unwrap(), host.is_current()), ((5, true), true));
