@@ -79,7 +79,7 @@ impl Domain {
         fork::check()?;
         let inside = self.gate.enter().map_err(|state| self.refusal(state))?;
         let mut care = None;
-        if is_timed || !self.is_bound() {
+        if is_timed || !self.is_bound(kind) {
             rarely();
             if let Err(error) = self.take_care(care.insert(Care::default()), is_timed, kind, site) {
                 let left = self.leave_with_care(inside, care, Some(error), kind, site);
@@ -149,10 +149,31 @@ impl Domain {
 
     /// Whether a call can be made on this thread as it is. It must be asked inside the gate.
     #[inline(always)]
-    fn is_bound(&self) -> bool {
+    fn is_bound(&self, kind: CallKind) -> bool {
         binding::is_bound_privately(self.number)
             || self.sentinel.get().is_none()
-                && binding::is_bound_by_scope(self.api(), self.number, self.context.0)
+                && binding::is_in_scope(self.number)
+                && (kind.trusts_scope() || binding::is_current(self.api(), self.context.0))
+    }
+
+    /// Binds the context until the result is dropped, if another library has taken the thread over
+    /// within a scope. This must be inside the gate.
+    pub fn bind_if_taken(&self) -> Option<impl Sized + use<'_>> {
+        let is_taken =
+            binding::is_in_scope(self.number) && !binding::is_current(self.api(), self.context.0);
+        // SAFETY: the context is alive inside the gate.
+        is_taken.then(|| unsafe { self.bind(true) }.ok())?
+    }
+
+    /// Makes a call that has failed once more, if the thread had been taken over. To ask before each
+    /// launch or free would cost a hundredth of it.
+    #[cold]
+    pub fn again_if_taken(
+        &self,
+        error: CallError,
+        call: impl FnOnce() -> Result<(), CallError>,
+    ) -> Result<(), CallError> {
+        self.bind_if_taken().map_or(Err(error), |_binding| call())
     }
 
     /// Times and binds a call that is inside the gate.
@@ -169,7 +190,7 @@ impl Domain {
             return Ok(());
         }
         // SAFETY: the context is alive inside the gate.
-        let bound = unsafe { self.bind(kind == CallKind::Launch) };
+        let bound = unsafe { self.bind(kind.is_launch()) };
         care.binding = Some(bound.inspect_err(|_| care.is_unbound = true)?);
         self.check_reset(site, &mut care.has_found_fault)
     }
@@ -274,9 +295,11 @@ impl Domain {
         if error.code.is_none() || self.gate.state().is_lost() {
             return false;
         }
-        // A launch was bound without relaxing the capture mode, which a query needs.
+        // A launch was bound without relaxing the capture mode, which a query needs, and a call that
+        // trusts its scope may not be bound at all.
         // SAFETY: the context is alive inside the gate.
-        let _binding = (kind == CallKind::Launch).then(|| unsafe { self.bind(false) });
+        let _binding =
+            (kind.is_launch() || kind.trusts_scope()).then(|| unsafe { self.bind(false) });
         let Err(second) = self.query_probe(self.api()) else { return false };
         let mut fault = if self.is_trapping.load(SeqCst) {
             Fault::new(Cause::Killed, second.code, "a deadline", site)

@@ -25,6 +25,8 @@ mod culprit;
 mod differential;
 #[path = "../dropin/lost_work.rs"]
 mod lost_work;
+#[path = "../dropin/objects.rs"]
+mod objects;
 #[path = "../dropin/other_threads.rs"]
 mod other_threads;
 #[path = "../dropin/portable.rs"]
@@ -33,6 +35,8 @@ mod portable;
 mod recipes;
 #[path = "../dropin/replay.rs"]
 mod replay;
+#[path = "../dropin/sharing.rs"]
+mod sharing;
 #[path = "../dropin/variables.rs"]
 mod variables;
 

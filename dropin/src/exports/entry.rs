@@ -5,8 +5,9 @@
 #![allow(unused_variables, unused_unsafe, unused_mut)]
 
 use super::dispatch::{Needs, Row, dispatch, is_answered_quickly};
-use super::lookup;
+use super::{loader, lookup, profiler};
 use crate::calls::images::Options;
+use crate::calls::multicast::Target;
 use crate::calls::pools::Place;
 use crate::calls::*;
 use crate::carried::parameters::Passed;
