@@ -101,6 +101,9 @@ fn a_saved_launch_faults_again_with_its_own_memory() {
         assert_eq!((&found["kernel"], &found["code"]), (&"work_checksum".into(), &700.into()));
         assert!(found["file"].is_null() && found["line"].is_null());
     }
+    let mut nested = Command::new(relight_program());
+    let nested = nested.arg("run").arg(relight_program()).arg("replay").arg(path).output().unwrap();
+    assert_has(String::from_utf8_lossy(&nested.stdout), "work_checksum faulted again");
     // With a length that fits, the same pointers work.
     bundle.launch.arguments[2] = 1000u64.to_ne_bytes().into();
     let mended = bundle.write(&relight::Incidents::new(folder.path()), None).unwrap();

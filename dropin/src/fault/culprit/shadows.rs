@@ -21,7 +21,7 @@ use std::sync::Arc;
 
 /// A node of the program's graph.
 pub struct Part {
-    /// Its kernel, or zero for a copy or a fill. A node that cannot fault has none.
+    /// Its kernel, or zero for other work on memory. A node that cannot fault has none.
     pub launched: Option<usize>,
     pub inputs: Inputs,
     /// The parts that it follows.
@@ -178,7 +178,7 @@ unsafe fn read_part(handle: CUgraphNode, work: &Work, after: Vec<usize>) -> Part
             // SAFETY: passed on to the caller.
             (Some(kernel.needed.handle), unsafe { inputs_of(handle, kernel) }.ok())
         }
-        Work::Copy(..) | Work::Fill(..) => (Some(0), None),
+        Work::Copy(..) | Work::Fill(..) | Work::Batch(..) => (Some(0), None),
         _ => (None, None),
     };
     Part { launched, inputs: inputs.unwrap_or_default(), after }

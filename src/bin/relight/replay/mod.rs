@@ -13,7 +13,7 @@ use launch::{Ending, Watcher};
 use relight::Code;
 use relight::dropin::internal::Bundle;
 use relight::dropin::{Assertion, Shape};
-use relight_sys::DRIVER_VARIABLE;
+use relight_sys::{DRIVER_VARIABLE, Library};
 use std::ffi::OsStr;
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
@@ -99,6 +99,18 @@ fn child(tool: &[&str], bundle: &Path, limit: Duration, watcher: Watcher) -> Fal
     command.arg(output::spelling(&watcher)).arg(std::path::absolute(bundle)?);
     let dumps = if watcher == Watcher::Dump { "1" } else { "0" };
     command.env("CUDA_ENABLE_COREDUMP_ON_EXCEPTION", dumps);
+    // A program under the drop-in may have started this one, and the tools need the real driver.
+    for (variable, file) in [("LD_PRELOAD", None), ("LD_LIBRARY_PATH", Some("libcuda.so.1"))] {
+        let is_other = |path: &PathBuf| {
+            Library::check_drop_in(&file.map_or(path.clone(), |file| path.join(file))).is_err()
+        };
+        if let Some(list) = std::env::var_os(variable) {
+            command.env(
+                variable,
+                std::env::join_paths(std::env::split_paths(&list).filter(is_other))?,
+            );
+        }
+    }
     Ok(command)
 }
 
