@@ -25,6 +25,8 @@ use relight::Code;
 use relight::dropin::Shape;
 use std::sync::Arc;
 
+pub use crate::fault::culprit::detail::shape_of;
+
 fn context_of(call: &Call, stream: Stream) -> CUcontext {
     let made_in = tracker::lock().ledger.context_of(stream).filter(|_| !stream.is_default());
     made_in.unwrap_or_else(|| call.context())

@@ -103,17 +103,21 @@ macro_rules! work_rows {
                 (kernel: CUfunction, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32,
                     block_y: u32, block_z: u32, shared_bytes: u32, stream: CUstream,
                     list: In<Pointer>, extra: In<Pointer>)
-                => launches::kernel(call, stream, kernel, Passed { list, extra });
+                => launches::shaped(call, stream, kernel, Passed { list, extra }, &||
+                    Some(relight::dropin::Shape::new([grid_x, grid_y, grid_z],
+                        [block_x, block_y, block_z], shared_bytes)));
             Device cuLaunchCooperativeKernel cuLaunchCooperativeKernel_ptsz:
                 (kernel: CUfunction, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32,
                     block_y: u32, block_z: u32, shared_bytes: u32, stream: CUstream,
                     list: In<Pointer>)
-                => launches::kernel(call, stream, kernel, Passed { list, extra: In::NULL });
+                => launches::shaped(call, stream, kernel, Passed { list, extra: In::NULL }, &||
+                    Some(relight::dropin::Shape::new([grid_x, grid_y, grid_z],
+                        [block_x, block_y, block_z], shared_bytes).cooperatively()));
             Device cuLaunchKernelEx cuLaunchKernelEx_ptsz:
                 (config: In<CUlaunchConfig>, kernel: CUfunction, list: In<Pointer>,
                     extra: In<Pointer>)
-                => launches::kernel(call, config.read()?.hStream as usize, kernel, Passed { list,
-                    extra });
+                => launches::shaped(call, config.read()?.hStream as usize, kernel, Passed { list,
+                    extra }, &|| Some(launches::shape_of(&config.read().ok()?)));
             Device cuLaunch: (kernel: CUfunction)
                 => launches::kernel(call, 0, kernel, Passed::UNSEEN);
             Device cuLaunchGrid: (kernel: CUfunction, width: i32, height: i32)
