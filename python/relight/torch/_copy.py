@@ -1,0 +1,164 @@
+"""A copy of some tensors' values, with checksums that show whether a stray store has hit it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+# A power of two, since PyTorch rounds each pinned allocation up to one.
+_CHUNK_BYTES = 256 << 20
+# PyTorch's kernels are fastest on tensors that are aligned like this.
+_ALIGNMENT = 128
+# A copy leaves this part of a GPU to libraries, whose failed allocations cannot be tried again.
+_HEADROOM = 0.1
+
+
+@dataclass
+class _Chunk:
+    """Tensors of one device and type, or some rows of them, packed into one buffer."""
+
+    device: torch.device
+    size: int = 0
+    # For each piece: its tensor's index, its rows unless it is the whole, and its offset in bytes.
+    places: list[tuple[int, slice | None, int]] = field(default_factory=list)
+    # The pieces are packed on their own device. Chunks that are kept on the host share a buffer.
+    buffer: Any = None
+    views: list[torch.Tensor] = field(default_factory=list)
+    on_host: Any = None
+    queued_checksum: Any = None
+    checksum: int | None = None
+
+    def pieces(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [tensors[at] if rows is None else tensors[at][rows] for at, rows, _ in self.places]
+
+    def attach(self, buffer: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
+        self.buffer = buffer[: self.size]
+        for piece, (_, _, offset) in zip(self.pieces(tensors), self.places, strict=True):
+            # With equal strides, one kernel copies many tensors.
+            like = piece if piece.is_contiguous() else torch.empty_like(piece, device="meta")
+            words = self.buffer[offset : offset + piece.nbytes].view(piece.dtype)
+            self.views.append(words.as_strided(piece.shape, like.stride()))
+
+    def take(self, pieces: list[torch.Tensor]) -> None:
+        if self.on_host is not None:
+            self.buffer.zero_()
+        torch._foreach_copy_(self.views, pieces)
+        self.queued_checksum = self._sum()
+        if self.on_host is not None:
+            self.on_host.copy_(self.buffer, non_blocking=True)
+
+    def give_back(self, pieces: list[torch.Tensor]) -> bool:
+        if self.on_host is not None:
+            self.buffer.copy_(self.on_host)
+        if self._sum().item() != self.checksum:
+            # The store hit the copy, so the tensors themselves may still be as they were.
+            self.buffer.zero_()
+            self.take(pieces)
+            return bool(self.queued_checksum.item() == self.checksum)
+        for piece, view in zip(pieces, self.views, strict=True):
+            # PyTorch refuses to write to an expanded tensor, whose elements share memory.
+            once = tuple(slice(None if stride else 1) for stride in piece.stride())
+            piece[once].copy_(view[once])
+        return True
+
+    def _sum(self) -> torch.Tensor:
+        return self.buffer.view(torch.int64).sum()
+
+
+class Copy:
+    """Its memory is used again for as long as the tensors have the same shapes."""
+
+    def __init__(self, on_host: bool) -> None:
+        self._on_host = on_host
+        self._shapes: list[object] = []
+        self._chunks: list[_Chunk] = []
+
+    def take(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Queues the copying of dense tensors. The copy is good once it has been sealed."""
+        shapes: list[object] = [(it.shape, it.dtype, it.device) for it in tensors]
+        if shapes != self._shapes:
+            self._shapes, self._chunks = [], []
+            self._chunks = self._allocate(tensors)
+            self._shapes = shapes
+        self.take_same(tensors)
+
+    def take_same(self, tensors: Sequence[torch.Tensor]) -> None:
+        """`take`, for the very tensors that it had last."""
+        for chunk in self._chunks:
+            chunk.take(chunk.pieces(tensors))
+
+    def seal(self) -> None:
+        """Waits for the copy, and brings its checksums to where no kernel can change them."""
+        for chunk in self._chunks:
+            chunk.checksum = chunk.queued_checksum.item()
+
+    def give_back(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Writes the values into `tensors`. Returns false if some are lost."""
+        return all([chunk.give_back(chunk.pieces(tensors)) for chunk in self._chunks])
+
+    def is_on_gpu(self) -> bool:
+        return any(it.device.type == "cuda" and it.on_host is None for it in self._chunks)
+
+    def _allocate(self, tensors: Sequence[torch.Tensor]) -> list[_Chunk]:
+        if not self._on_host:
+            with suppress(torch.OutOfMemoryError):
+                if _fits(_pack(tensors)):
+                    return _with_buffers(tensors, on_host=False)
+            self._on_host = True
+        return _with_buffers(tensors, on_host=True)
+
+
+def _with_buffers(tensors: Sequence[torch.Tensor], on_host: bool) -> list[_Chunk]:
+    chunks = _pack(tensors)
+    shared: dict[torch.device, torch.Tensor] = {}
+    for chunk in sorted(chunks, key=lambda it: -it.size):
+        if on_host and chunk.device.type == "cuda":
+            if chunk.device not in shared:
+                shared[chunk.device] = _zeros(chunk.size, chunk.device)
+            chunk.attach(shared[chunk.device], tensors)
+            chunk.on_host = torch.empty_like(chunk.buffer, device="cpu", pin_memory=True)
+        else:
+            chunk.attach(_zeros(chunk.size, chunk.device), tensors)
+    return chunks
+
+
+def _zeros(size: int, device: torch.device) -> torch.Tensor:
+    return torch.zeros(size, dtype=torch.uint8, device=device)
+
+
+def _pack(tensors: Sequence[torch.Tensor]) -> list[_Chunk]:
+    chunks: list[_Chunk] = []
+    latest: dict[object, _Chunk] = {}
+    for at, tensor in enumerate(tensors):
+        kind = tensor.device, tensor.dtype
+        for rows, size in _split(tensor):
+            if kind not in latest or latest[kind].size + size > _CHUNK_BYTES:
+                latest[kind] = _Chunk(tensor.device)
+                chunks.append(latest[kind])
+            latest[kind].places.append((at, rows, latest[kind].size))
+            latest[kind].size += -(-size // _ALIGNMENT) * _ALIGNMENT
+    return chunks
+
+
+def _split(tensor: torch.Tensor) -> Iterator[tuple[slice | None, int]]:
+    """The rows of each piece, and its size in bytes."""
+    if tensor.nbytes > _CHUNK_BYTES:
+        count = max(1, _CHUNK_BYTES // tensor[0].nbytes)
+        for start in range(0, len(tensor), count):
+            rows = slice(start, start + count)
+            yield rows, tensor[rows].nbytes
+    elif tensor.nbytes:
+        yield None, tensor.nbytes
+
+
+def _fits(chunks: list[_Chunk]) -> bool:
+    for device in {chunk.device for chunk in chunks if chunk.device.type == "cuda"}:
+        size = sum(chunk.size for chunk in chunks if chunk.device == device)
+        if size > _CHUNK_BYTES:
+            free, total = torch.cuda.mem_get_info(device)
+            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            if size > free + cached - _HEADROOM * total:
+                return False
+    return True

@@ -1,0 +1,178 @@
+"""Finds all that a step can change, and notes how the part of it that is on the host stands."""
+
+import copy
+import dataclasses
+import operator
+import random
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+# These keep their whole state in their attributes, of which `state_dict` gives only a part.
+_TRANSPARENT = torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler
+_PLAIN = {bool, int, float, str, type(None)}
+_CONTAINERS = {dict, OrderedDict, defaultdict, list, set, deque}
+# An argument on the host that is larger than this is not copied, which would slow every step.
+_SMALL_BYTES = 1 << 20
+
+
+def check(subject: object) -> None:
+    """Refuses what a transaction could not restore."""
+    has_state = hasattr(subject, "state_dict") and hasattr(subject, "load_state_dict")
+    if isinstance(subject, list | tuple):
+        for each in subject:
+            check(each)
+    elif not has_state and not isinstance(subject, torch.Tensor | torch.Generator):
+        raise TypeError(
+            f"a transaction cannot restore a {type(subject).__name__}; give it tensors, generators, "
+            "or objects that have state_dict and load_state_dict"
+        )
+
+
+class Inventory:
+    """Containers are put back in place, so all that refers to them or their tensors stays right."""
+
+    def __init__(self) -> None:
+        self.modules: list[torch.nn.Module] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        # The tensors that are the same from step to step, and those that may not be.
+        self.lasting: list[torch.Tensor] = []
+        self.passing: list[torch.Tensor] = []
+        # What has been met, by its identity. It is kept alive, so that nothing else gets that.
+        self._seen: dict[int, object] = {}
+        self._contents: list[tuple[Any, Any]] = []
+        self._empty: list[Any] = []
+        self._undo: list[Callable[[], object]] = []
+        self._versions: list[tuple[torch.Tensor, int]] = []
+        self._has_iterator = False
+
+    def add_subject(self, subject: Any) -> None:
+        if isinstance(subject, list | tuple):
+            for each in subject:
+                self.add_subject(each)
+        elif isinstance(subject, (torch.nn.Module, torch.Tensor, dict, *_TRANSPARENT)):
+            self._add(subject, self.lasting)
+        elif isinstance(subject, torch.Generator):
+            self._undo.append(partial(subject.set_state, subject.get_state()))
+        else:
+            state = subject.state_dict()
+            self._add(state, self.passing)
+            self._undo.append(partial(subject.load_state_dict, state))
+
+    def add_attribute(self, owner: object, name: str) -> None:
+        value = getattr(owner, name)
+        self._add(value, self.passing)
+        self._undo.append(partial(setattr, owner, name, value))
+
+    def add_argument(self, value: Any) -> None:
+        """A step may change its batch in place, and a second try needs it as it was."""
+        if isinstance(value, torch.Tensor):
+            if _is_cheap(value):
+                self._add(value, self.passing)
+            elif not value.is_inference():
+                self._versions.append((value, value._version))
+        elif isinstance(value, Iterator):
+            self._has_iterator = True
+        elif type(value) not in _PLAIN and self._is_new(value):
+            if isinstance(value, dict | list):
+                self._note(value)
+            if isinstance(value, dict | list | tuple):
+                for each in value.values() if isinstance(value, dict) else value:
+                    self.add_argument(each)
+            elif isinstance(value, Mapping) or dataclasses.is_dataclass(value):
+                self.add_argument(getattr(value, "__dict__", None))
+
+    def add_random_numbers(self, gpus: Iterable[int]) -> None:
+        self._undo.append(partial(random.setstate, random.getstate()))
+        self._undo.append(partial(torch.set_rng_state, torch.get_rng_state()))
+        if numpy := sys.modules.get("numpy.random"):
+            self._undo.append(partial(numpy.set_state, numpy.get_state(legacy=False)))
+        for gpu in gpus:
+            self.add_subject(torch.cuda.default_generators[gpu])
+
+    def has_same_arguments(self) -> bool:
+        """Whether the step would get the same batch again, once all has been put back."""
+        return not self._has_iterator and all(it._version == was for it, was in self._versions)
+
+    def put_back(self) -> None:
+        """The tensors must have their values again by now."""
+        for container in self._empty:
+            if container:
+                container.clear()
+        for container, contents in self._contents:
+            _refill(container, contents)
+        for undo in self._undo:
+            undo()
+
+    def _is_new(self, value: object) -> bool:
+        is_new = id(value) not in self._seen
+        self._seen[id(value)] = value
+        return is_new
+
+    def _note(self, container: Any) -> None:
+        contents = dict(container) if isinstance(container, dict) else list(container)
+        self._contents.append((container, contents))
+
+    def _add(self, value: Any, tensors: list[torch.Tensor]) -> None:
+        if type(value) in _PLAIN or not self._is_new(value):
+            return
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, dict | list | tuple | set | deque):
+            if not isinstance(value, tuple):
+                self._note(value)
+            for each in value.values() if isinstance(value, dict) else value:
+                self._add(each, tensors)
+        elif isinstance(value, torch.nn.Module):
+            self._add_module(value)
+        elif isinstance(value, _TRANSPARENT):
+            if isinstance(value, torch.optim.Optimizer):
+                self.optimizers.append(value)
+            self._add(vars(value), tensors)
+        elif type(value).__name__ == "ndarray":
+            self._undo.append(partial(_refill_array, value, copy.copy(value)))
+
+    def _add_module(self, module: torch.nn.Module) -> None:
+        """Other attributes count too: a cache that lost work was to fill must not stay."""
+        self.modules.append(module)
+        attributes = vars(module)
+        self._note(attributes)
+        for value in attributes.values():
+            kind = type(value)
+            if kind in _CONTAINERS:
+                if value:
+                    self._note(value)
+                else:
+                    self._empty.append(value)
+            elif kind is torch.Tensor and _is_cheap(value):
+                self._add(value, self.passing)
+        for members in module._parameters, module._buffers, module._modules:
+            for member in members.values():
+                self._add(member, self.lasting)
+
+
+def _is_cheap(tensor: torch.Tensor) -> bool:
+    return bool(not tensor.is_cpu or tensor.numel() * tensor.element_size() <= _SMALL_BYTES)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    """One that has not changed is left alone, since another thread may be reading it."""
+    if isinstance(container, dict):
+        for key in container.keys() - contents.keys():
+            del container[key]
+        for key, value in contents.items():
+            if key not in container or container[key] is not value:
+                container[key] = value
+    elif len(container) != len(contents) or not all(map(operator.is_, container, contents)):
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(contents)
+
+
+def _refill_array(array: Any, values: Any) -> None:
+    if array.flags.writeable:
+        array[...] = values

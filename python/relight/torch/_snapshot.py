@@ -1,0 +1,183 @@
+"""The state of training as a step begins, and the way back to it."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from .._errors import Error
+from . import _parallel
+from ._copy import Copy
+from ._inventory import Inventory
+
+_ORDINARY = torch.Tensor, torch.nn.Parameter
+
+
+class _Values:
+    """Some tensors, the memory that they had, and a copy of what was in it."""
+
+    def __init__(self, on_host: bool) -> None:
+        self.copy = Copy(on_host)
+        self.forget()
+
+    def forget(self) -> None:
+        self._tensors: list[torch.Tensor] = []
+        self._addresses: list[int] = []
+        # These keep the memory, even if the step gives a tensor other `data`.
+        self.memory: list[torch.Tensor] = []
+        self._sparse: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def start(self) -> None:
+        """Copies the last step's tensors, so that the GPU works while this step's are found."""
+        if self.memory:
+            self.copy.take_same(self.memory)
+
+    def take(self, tensors: list[torch.Tensor]) -> None:
+        sparse = [it for it in tensors if it.layout is not torch.strided]
+        tensors = [it for it in tensors if it.layout is torch.strided] if sparse else tensors
+        parts = _parts(tensors)
+        addresses = [it.data_ptr() for it in parts]
+        if addresses != self._addresses:
+            self.forget()
+            memory = [it.data for it in parts]
+            self.copy.take(memory)
+            self.memory, self._addresses = memory, addresses
+        self._tensors, self._sparse = tensors, [(it, it.clone()) for it in sparse]
+
+    def give_back(self) -> bool:
+        is_whole = self.copy.give_back(self.memory)
+        for part, memory in zip(_parts(self._tensors), self.memory, strict=True):
+            if part.shape != memory.shape or part.dtype != memory.dtype:
+                part.data = memory
+            elif part.data_ptr() != memory.data_ptr():
+                part.data.copy_(memory)
+        for tensor, clone in self._sparse:
+            tensor.copy_(clone)
+        return is_whole
+
+
+class _Gradients:
+    """They are not kept alive, since a step that frees them needs their memory."""
+
+    def __init__(self, on_host: bool) -> None:
+        self.copy = Copy(on_host)
+        self._flags: list[tuple[torch.Tensor, bool]] = []
+        self._dense: list[tuple[torch.Tensor, weakref.ref[torch.Tensor]]] = []
+        self._others: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+
+    def take(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns the gradients that could not be made again, which the caller must keep."""
+        self._flags = [(it, it.requires_grad) for it in tensors if it.is_leaf]
+        self._dense, self._others, dense = [], [], []
+        for tensor, _ in self._flags:
+            gradient = tensor.grad
+            if (
+                type(gradient) is torch.Tensor
+                and gradient.layout is torch.strided
+                and gradient.dtype is tensor.dtype
+            ):
+                self._dense.append((tensor, weakref.ref(gradient)))
+                dense.append(gradient)
+            else:
+                self._others.append((tensor, gradient))
+        if dense:
+            self.copy.take(dense)
+        return [gradient for _, gradient in self._others if gradient is not None]
+
+    def seal(self) -> None:
+        if self._dense:
+            self.copy.seal()
+
+    def give_back(self) -> bool:
+        for tensor, flag in self._flags:
+            if tensor.requires_grad != flag:
+                tensor.requires_grad = flag
+        for tensor, gradient in self._others:
+            if tensor.grad is not gradient:
+                tensor.grad = gradient
+        for tensor, reference in self._dense:
+            tensor.grad = reference()
+            if tensor.grad is None:
+                tensor.grad = torch.empty_like(tensor)
+        return not self._dense or self.copy.give_back([it.grad for it, _ in self._dense])
+
+    def forget(self) -> None:
+        self._flags, self._dense, self._others = [], [], []
+
+
+class Snapshot:
+    """It is taken again for each step, into the same memory."""
+
+    def __init__(self, on_host: bool) -> None:
+        self._lasting, self._passing = _Values(on_host), _Values(on_host)
+        self._gradients = _Gradients(on_host)
+        self._gpus: set[int] = set()
+        self.inventory = Inventory()
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def take(
+        self, subjects: Sequence[Any], attributes: Iterable[tuple[object, str]], arguments: object
+    ) -> None:
+        """Returns once the GPU has made the copy."""
+        self._lasting.start()
+        inventory = self._find(subjects)
+        if _parallel.prepare(inventory.modules):
+            inventory = self._find(subjects)
+        for owner, name in (*attributes, *_parallel.gradient_attributes(inventory.modules)):
+            inventory.add_attribute(owner, name)
+        inventory.add_argument(arguments)
+        inventory.passing += self._gradients.take(inventory.lasting + inventory.passing)
+        before = self._lasting.memory
+        self._lasting.take(inventory.lasting)
+        self._passing.take(inventory.passing)
+        if self._lasting.memory is not before:
+            self._gpus = {it.device.index for it in self._lasting.memory if it.is_cuda}
+        current = {torch.cuda.current_device()} if torch.cuda.is_initialized() else set()
+        inventory.add_random_numbers(self._gpus | current)
+        self._lasting.copy.seal()
+        if self._passing.memory:
+            self._passing.copy.seal()
+        self._gradients.seal()
+
+    def _find(self, subjects: Sequence[Any]) -> Inventory:
+        self.inventory = Inventory()
+        self.inventory.add_subject(subjects)
+        return self.inventory
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def restore(self) -> bool:
+        """Returns false if a stray store has left no right copy of some tensor."""
+        is_whole = [self._lasting.give_back()]
+        is_whole += [self._passing.give_back()] if self._passing.memory else []
+        is_whole += [self._gradients.give_back()]
+        self.inventory.put_back()
+        # An autocast around the transaction keeps the casts of weights, which may be lost work.
+        torch.clear_autocast_cache()
+        return all(is_whole)
+
+    def release(self) -> None:
+        """Lets go of the step's batch, and of all else that the next step may not have."""
+        self.inventory = Inventory()
+        self._passing.forget()
+        self._gradients.forget()
+
+    def is_on_gpu(self) -> bool:
+        return any(it.copy.is_on_gpu() for it in (self._lasting, self._passing, self._gradients))
+
+
+def _parts(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The ordinary tensors that hold the values, such as the local shard of a `DTensor`."""
+    parts = []
+    for tensor in tensors:
+        if type(tensor) in _ORDINARY:
+            parts.append(tensor)
+        elif torch.nn.parameter.is_lazy(tensor):
+            raise Error("a lazy module has no weights to restore yet; call it once before training")
+        elif is_traceable_wrapper_subclass(tensor):
+            inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+            parts += _parts([it for it in inner if isinstance(it, torch.Tensor)])
+        else:
+            parts.append(tensor)
+    return [it for it in parts if not it.is_meta]
