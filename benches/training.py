@@ -29,8 +29,8 @@ IS_RESTARTED = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
 if not IS_RESTARTED:
     relight.enable()
 
-import torch  # noqa: E402
-import torch.distributed as dist  # noqa: E402
+import torch
+import torch.distributed as dist
 
 # The rows of a batch of 1024 tokens each, and what differs from GPT-2 small.
 SMALL: tuple[int, dict[str, int]] = 16, {}
@@ -103,7 +103,7 @@ def restart(ranks: int) -> None:
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
         options = [f"--nproc-per-node={ranks}", "--max-restarts=1"]
         command = [*torchrun, *options, __file__, "--rank", folder]
-        job = subprocess.run(command, capture_output=True, text=True)
+        job = subprocess.run(command, capture_output=True, text=True, check=False)
     if job.returncode:
         sys.exit(job.stdout + job.stderr)
     lines = (line.split()[1:] for line in job.stdout.splitlines() if line.startswith("seconds "))

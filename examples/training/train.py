@@ -12,9 +12,9 @@ import relight
 
 relight.enable()  # Before anything loads the CUDA driver.
 
-import torch  # noqa: E402
-import torch.distributed as dist  # noqa: E402
-from torch import nn  # noqa: E402
+import torch
+import torch.distributed as dist
+from torch import nn
 
 CLASSES = 10
 BAD = 3
@@ -52,7 +52,7 @@ def train(batches: list[Batch]) -> torch.Tensor:
 
 
 def main() -> None:
-    rank = int(os.environ.get("RANK", 0))
+    rank = int(os.environ.get("RANK", "0"))
     if "RANK" in os.environ:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("nccl")

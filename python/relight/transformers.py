@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
-from ._dropin import enable, library
+from ._dropin import enable
 from ._errors import Error, KernelFault, KernelTimeout
 from ._guard import checked_timeout
 from .torch._outcome import FAULTS
 from .torch._skips import FORMAT, METRIC, Skips, check_format
-from .torch._transaction import Transaction
+from .torch._transaction import Transaction, wait_for_gpu
 
 __all__ = ["skip_faults"]
 
@@ -236,8 +236,8 @@ class _Skipper(TrainerCallback):  # type: ignore[misc]
         self._transaction.part = next(self._parts)
         loss = self._own["training_step"](*arguments, **keywords)
         # The second try waits after each batch, to learn which one to drop.
-        if self._transaction.is_retry and (code := library().relight_guard_wait()):
-            raise Error(f"work of this step was lost (CUDA error {code})")
+        if self._transaction.is_retry:
+            wait_for_gpu()
         self._transaction.part = None
         return loss
 

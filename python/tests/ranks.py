@@ -13,14 +13,17 @@ import sys
 import tempfile
 import time
 
+import training
+
+# isort: split
 import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
-import training
 from torch.nn.parallel import DistributedDataParallel
 from training import DEVICE, IS_REAL, Loop, loader, rows
 
 import relight
+import relight.torch
 from relight import _recovery
 
 # On a GPU, no collective may wait long for a lost peer.
@@ -146,11 +149,26 @@ def communicators():
     assert dist.group.WORLD is world
     loop.train(data[2:], step)
     assert dist.group.WORLD is not world and type(unused) is dist.ProcessGroup
-    assert training.digest(loop.parts) and loop.digest() == expected
+    assert loop.digest() == expected
     for group in world, unused, dist.new_group():
         one = torch.ones(1, device=DEVICE)
         dist.all_reduce(one, group=group)
         assert one.item() == dist.get_world_size(group) and dist.get_rank(group) == dist.get_rank()
+
+
+def second_try():
+    """A bad batch loses collectives once. On the second try no rank begins its backward pass."""
+
+    def rebuild(run, names, *more):
+        rebuilt.append(bool(names))
+        run(names, *more)
+
+    loop, rebuilt = Loop(functools.partial(ddp, broadcast_buffers=False)), []
+    with replaced(relight.torch._groups, "rebuild", rebuild):
+        # A loaded machine may take longer than the pause.
+        relight.torch._ranks._PAUSE_SECONDS = 60
+        loop.train(batches(2, {1: 1}), loop.transaction(timeout=TIMEOUT))
+    assert len(loop.faults) == 1 and rebuilt == [True, False]
 
 
 def other_exception():
@@ -245,6 +263,7 @@ CASES = {
     "fsdp-phases": lambda: every_phase(fsdp),
     "during-a-recovery": during_a_recovery,
     "communicators": communicators,
+    "second-try": second_try,
     "other-exception": other_exception,
     "hang": hang,
     "hugging-face": hugging_face,
@@ -274,7 +293,7 @@ def run(backend, names, **joining):
         joining = {"store": store, "rank": rank, "world_size": size}
     dist.init_process_group(backend, **joining)
     for name in names:
-        faulthandler.dump_traceback_later(int(os.environ.get("CASE_SECONDS", 240)), exit=True)
+        faulthandler.dump_traceback_later(int(os.environ.get("CASE_SECONDS", "240")), exit=True)
         began = time.perf_counter()
         CASES[name]()
         say(f"rank {dist.get_rank()} passed {name} in {time.perf_counter() - began:.1f} s")

@@ -9,11 +9,11 @@ import relight
 
 pytest.importorskip("torch")
 
-import torch  # noqa: E402
-import training  # noqa: E402
-from training import IS_REAL, Loop, loader  # noqa: E402
+import torch
+import training
+from training import IS_REAL, Loop, loader
 
-from relight.torch import _lost_steps  # noqa: E402
+from relight.torch import _lost_steps
 
 
 class SimulatedMarker:

@@ -18,7 +18,15 @@ TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
 DEADLINE = {"RELIGHT_DEADLINE_MS": "3000"}
 BAD_BATCHES = "ddp", "fsdp"
 PHASES = "ddp-phases", "fsdp-phases", "during-a-recovery"
-OTHERS = "ddp-views", "ddp-static", "fsdp-accumulated", "communicators", "other-exception", "hang"
+OTHERS = (
+    "ddp-views",
+    "ddp-static",
+    "fsdp-accumulated",
+    "communicators",
+    "second-try",
+    "other-exception",
+    "hang",
+)
 TRAINERS = "hugging-face", "lightning"
 
 
@@ -29,6 +37,7 @@ def run(command, cases, ranks, **environment):
         capture_output=True,
         text=True,
         timeout=600,
+        check=False,
     )
     assert job.returncode == 0, job.stdout + job.stderr
     assert job.stdout.count(" passed ") == len(cases) * ranks

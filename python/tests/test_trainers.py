@@ -9,17 +9,17 @@ import relight
 pytest.importorskip("transformers")
 pytest.importorskip("lightning")
 
-import lightning  # noqa: E402
-import torch  # noqa: E402
-import transformers  # noqa: E402
-from trainers import (  # noqa: E402
+import lightning
+import torch
+import transformers
+from trainers import (
     Module,
     hugging_face,
     hugging_face_digest,
     lightning_digest,
     lightning_trainer,
 )
-from training import fault, loader, rows  # noqa: E402
+from training import fault, loader, rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 

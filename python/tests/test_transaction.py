@@ -12,12 +12,12 @@ import relight
 
 pytest.importorskip("torch")
 
-import numpy  # noqa: E402
-import torch  # noqa: E402
-import training  # noqa: E402
-from training import DEVICE, IS_REAL, Loop, digest, fault, loader  # noqa: E402
+import numpy
+import torch
+import training
+from training import DEVICE, IS_REAL, Loop, digest, fault, loader
 
-from relight.torch import _copy, transaction  # noqa: E402
+from relight.torch import _copy, transaction
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/training/train.py"
 needs_gpu = pytest.mark.skipif(not IS_REAL, reason="it needs a GPU")
@@ -183,12 +183,24 @@ def test_a_module_is_restored_however_a_step_changes_it():
     assert not hasattr(model, "rotary") and not model.caches and model.total == 0
 
 
+def test_tensors_that_a_step_swaps_get_their_own_memory_back():
+    def swap():
+        model.bias.data, average.data = average.data, model.bias.data
+
+    (model, optimizer), average = small(), torch.ones(8, device=DEVICE)
+    before = digest(model, average)
+    fail_after(swap, model, optimizer, average)
+    assert digest(model, average) == before
+
+
 def test_changes_between_steps_are_kept():
     loop = Loop()
     step = loop.transaction()
     loop.train(loader(2), step)
     loop.model.head.bias.data.add_(1)
     loop.model.embed.weight.data = loop.model.embed.weight.data * 2
+    loop.model.head.register_buffer("added", torch.ones(2, device=DEVICE))
+    loop.at = lambda phase: loop.model.head.added.add_(1)
     loop.optimizer.load_state_dict(Loop().optimizer.state_dict())
     batches = [*loader(0, bad=[0])]
     assert loop.digest() == loop.train(batches, step) and loop.faults

@@ -14,8 +14,8 @@ import relight
 os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
 relight.enable()
 
-import torch  # noqa: E402
-from torch import nn  # noqa: E402
+import torch
+from torch import nn
 
 DEVICE = "cpu" if "RELIGHT_DRIVER" in os.environ else "cuda"
 IS_REAL = DEVICE == "cuda"

@@ -96,7 +96,7 @@ class Copy:
 
     def give_back(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Writes the values into `tensors`. Returns false if some are lost."""
-        return all([chunk.give_back(chunk.pieces(tensors)) for chunk in self._chunks])
+        return all(chunk.give_back(chunk.pieces(tensors)) for chunk in self._chunks)
 
     def is_on_gpu(self) -> bool:
         return any(it.device.type == "cuda" and it.on_host is None for it in self._chunks)

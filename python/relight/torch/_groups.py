@@ -4,6 +4,7 @@ A group has one backend, or one for each type of device. PyTorch cannot replace 
 so a new group takes the old one's name and its place in `torch.distributed`'s private registry.
 """
 
+import atexit
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -17,9 +18,12 @@ from .._errors import Error
 
 # No program's message has this tag, or one of the next few.
 _UNUSED_TAG = 0x7E11_6400
+# A process that is ending waits this long for an abort.
+_ABORT_SECONDS = 10
 
 # Each replaced group and its successor. The key is its identity, since the two are equal.
 _successors: dict[int, tuple[Any, Any]] = {}
+_aborting: list[threading.Thread] = []
 
 
 def backends() -> dict[str, Any]:
@@ -35,16 +39,21 @@ def counts() -> dict[str, int]:
 
 def abort(names: Collection[str]) -> None:
     """Ends these backends' collectives, even those that another thread or the GPU waits in."""
-    # One communicator's abort can wait for another's kernels, so all are begun at once.
-    threads = [
-        threading.Thread(target=_abort, args=(backend,), name="relight-abort", daemon=True)
-        for name, backend in backends().items()
-        if name in names
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    for name, backend in backends().items():
+        if name in names and backend.name() == "gloo":
+            _abort_gloo(backend)
+        elif name in names:
+            # NCCL stops its kernels at once, and then takes long to free the communicator.
+            thread = threading.Thread(target=_abort, args=(backend,), name="relight-abort")
+            thread.daemon = True
+            thread.start()
+            _aborting[:] = [thread, *(it for it in _aborting if it.is_alive())]
+
+
+@atexit.register
+def _await_aborts() -> None:
+    for thread in _aborting:
+        thread.join(_ABORT_SECONDS)
 
 
 def drain(names: Collection[str]) -> None:
@@ -85,11 +94,12 @@ def _backends_of(group: Any) -> Iterator[tuple[str, torch.device, Any]]:
 
 
 def _abort(backend: Any) -> None:
-    if backend.name() != "gloo":
-        # On a GPU that has a fault this fails, and it is tried again after the recovery.
-        with suppress(RuntimeError):
-            backend.abort()
-        return
+    # On a GPU that has a fault this fails, and it is tried again after the recovery.
+    with suppress(RuntimeError):
+        backend.abort()
+
+
+def _abort_gloo(backend: Any) -> None:
     # Gloo's `abort` does nothing, but a receive that times out closes all connections of its
     # network device, which the tag chooses. One from a peer that has closed its end just fails.
     for tag in range(_UNUSED_TAG, _UNUSED_TAG + len(backend.options._devices)):

@@ -1,7 +1,7 @@
 """Finds all that a step can change, and notes how the part of it that is on the host stands."""
 
-import copy
 import dataclasses
+import itertools
 import operator
 import random
 import sys
@@ -37,7 +37,9 @@ def check(subject: object) -> None:
 class Inventory:
     """Containers are put back in place, so all that refers to them or their tensors stays right."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: "Sections | None" = None) -> None:
+        self._earlier = earlier or {}
+        self.sections: Sections = {}
         self.modules: list[torch.nn.Module] = []
         self.optimizers: list[torch.optim.Optimizer] = []
         # The tensors that are the same from step to step, and those that may not be.
@@ -129,13 +131,24 @@ class Inventory:
             for each in value.values() if isinstance(value, dict) else value:
                 self._add(each, tensors)
         elif isinstance(value, torch.nn.Module):
-            self._add_module(value)
+            self._add_section(value)
         elif isinstance(value, _TRANSPARENT):
             if isinstance(value, torch.optim.Optimizer):
                 self.optimizers.append(value)
+                if self._is_new(value.state):
+                    self._add_section(value.state)
             self._add(vars(value), tensors)
         elif type(value).__name__ == "ndarray":
-            self._undo.append(partial(_refill_array, value, copy.copy(value)))
+            self._undo.append(partial(_refill_array, value, value.copy()))
+
+    def _add_section(self, root: object) -> None:
+        section = self._earlier.get(id(root))
+        section = section if section and section.is_current() else _Section(root)
+        self.sections[id(root)], found = section, section.inventory
+        self.modules += found.modules
+        self.lasting += found.lasting
+        self.passing += found.passing
+        self._undo.append(found.put_back)
 
     def _add_module(self, module: torch.nn.Module) -> None:
         """Other attributes count too: a cache that lost work was to fill must not stay."""
@@ -151,9 +164,42 @@ class Inventory:
                     self._empty.append(value)
             elif kind is torch.Tensor and _is_cheap(value):
                 self._add(value, self.passing)
-        for members in module._parameters, module._buffers, module._modules:
-            for member in members.values():
-                self._add(member, self.lasting)
+        for tensor in (*module._parameters.values(), *module._buffers.values()):
+            self._add(tensor, self.lasting)
+        for child in module._modules.values():
+            if child is not None and self._is_new(child):
+                self._add_module(child)
+
+
+class _Section:
+    """The inventory of a model, or of an optimizer's state, which most steps leave as it is.
+
+    Checking that takes a tenth of the time of making it again, for which the GPU would wait.
+    """
+
+    def __init__(self, root: object) -> None:
+        self.inventory = found = Inventory()
+        if isinstance(root, torch.nn.Module):
+            found._add_module(root)
+        else:
+            found._add(root, found.lasting)
+        self._root = root
+        self._containers = [container for container, _ in found._contents]
+        self._values = [it.values() for it in self._containers if isinstance(it, dict)]
+        self._lengths, self._members = [*map(len, self._containers)], [*self._all_members()]
+
+    def is_current(self) -> bool:
+        found = self.inventory
+        if found._undo or any(found._empty) or [*map(len, self._containers)] != self._lengths:
+            return False
+        return all(map(operator.is_, self._all_members(), self._members))
+
+    def _all_members(self) -> Iterator[object]:
+        return itertools.chain(*self._containers, *self._values)
+
+
+# By the identity of their roots.
+Sections = dict[int, _Section]
 
 
 def _is_cheap(tensor: torch.Tensor) -> bool:

@@ -22,9 +22,8 @@ def prepare(modules: list[torch.nn.Module]) -> bool:
         if _groups.current(module.process_group) is not module.process_group:
             module._update_process_group(_groups.current(module.process_group))
         # DDP would do this in its next forward pass, where a fault could stop only some ranks.
-        if not module._use_python_reducer and hasattr(module, "reducer"):
-            if module.reducer._rebuild_buckets():
-                module._has_rebuilt_buckets = True
+        if hasattr(module, "reducer") and module.reducer._rebuild_buckets():
+            module._has_rebuilt_buckets = True
     for group in _sharded_groups(modules):
         if not group.is_sharded:
             group._to_sharded()

@@ -34,6 +34,7 @@ _COMMIT, _UNDO, _STOP = b"commit", b"undo", b"stop"
 _ROUND_SECONDS = 0.01
 # By then a rank that is still in the step may be waiting for something that is not counted.
 _PATIENCE_SECONDS = 30
+_PAUSE_SECONDS = 2
 _FOREVER = timedelta(days=3650)
 
 
@@ -115,6 +116,14 @@ class Ranks:
 
     def has_alarm(self) -> bool:
         return self._alarm == self._attempt.number
+
+    def await_others(self) -> None:
+        """Gives the other ranks a moment to come as far as this one, or to fail."""
+        key, end = f"{self._attempt.number}/paused", time.monotonic() + _PAUSE_SECONDS
+        paused = self._store.add(key, 1)
+        while paused < self._size and not self.has_alarm() and time.monotonic() < end:
+            time.sleep(_ROUND_SECONDS)
+            paused = self._store.add(key, 0)
 
     def raise_alarm(self) -> bool:
         """Tells all ranks that this one has failed. Returns whether it is the first."""

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from .._errors import Error
 from . import _parallel
 from ._copy import Copy
-from ._inventory import Inventory
+from ._inventory import Inventory, Sections
 
-_ORDINARY = torch.Tensor, torch.nn.Parameter
+_ORDINARY = {torch.Tensor, torch.nn.Parameter}
 
 
 class _Values:
@@ -24,6 +24,7 @@ class _Values:
 
     def forget(self) -> None:
         self._tensors: list[torch.Tensor] = []
+        self._parts: list[torch.Tensor] = []
         self._addresses: list[int] = []
         # These keep the memory, even if the step gives a tensor other `data`.
         self.memory: list[torch.Tensor] = []
@@ -44,15 +45,17 @@ class _Values:
             memory = [it.data for it in parts]
             self.copy.take(memory)
             self.memory, self._addresses = memory, addresses
-        self._tensors, self._sparse = tensors, [(it, it.clone()) for it in sparse]
+        self._tensors, self._parts = tensors, parts
+        self._sparse = [(it, it.clone()) for it in sparse]
 
     def give_back(self) -> bool:
         is_whole = self.copy.give_back(self.memory)
-        for part, memory in zip(_parts(self._tensors), self.memory, strict=True):
-            if part.shape != memory.shape or part.dtype != memory.dtype:
-                part.data = memory
-            elif part.data_ptr() != memory.data_ptr():
-                part.data.copy_(memory)
+        for was, now, memory in zip(self._parts, _parts(self._tensors), self.memory, strict=True):
+            if now is not was:
+                # FSDP2 pads its shards in the first forward pass.
+                now.data.copy_(memory)
+            elif now.data_ptr() != memory.data_ptr() or now.shape != memory.shape:
+                now.data = memory
         for tensor, clone in self._sparse:
             tensor.copy_(clone)
         return is_whole
@@ -63,15 +66,17 @@ class _Gradients:
 
     def __init__(self, on_host: bool) -> None:
         self.copy = Copy(on_host)
-        self._flags: list[tuple[torch.Tensor, bool]] = []
+        self._tensors: list[torch.Tensor] = []
+        self._flags: list[bool] = []
         self._dense: list[tuple[torch.Tensor, weakref.ref[torch.Tensor]]] = []
-        self._others: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self._others: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def take(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """Returns the gradients that could not be made again, which the caller must keep."""
-        self._flags = [(it, it.requires_grad) for it in tensors if it.is_leaf]
+        self._tensors = [it for it in tensors if it.is_leaf]
+        self._flags = [it.requires_grad for it in self._tensors]
         self._dense, self._others, dense = [], [], []
-        for tensor, _ in self._flags:
+        for tensor in [it for it in self._tensors if it.grad is not None]:
             gradient = tensor.grad
             if (
                 type(gradient) is torch.Tensor
@@ -84,27 +89,26 @@ class _Gradients:
                 self._others.append((tensor, gradient))
         if dense:
             self.copy.take(dense)
-        return [gradient for _, gradient in self._others if gradient is not None]
+        return [gradient for _, gradient in self._others]
 
     def seal(self) -> None:
         if self._dense:
             self.copy.seal()
 
     def give_back(self) -> bool:
-        for tensor, flag in self._flags:
+        dense = [(tensor, reference()) for tensor, reference in self._dense]
+        for tensor, flag in zip(self._tensors, self._flags, strict=True):
+            tensor.grad = None
             if tensor.requires_grad != flag:
                 tensor.requires_grad = flag
         for tensor, gradient in self._others:
-            if tensor.grad is not gradient:
-                tensor.grad = gradient
-        for tensor, reference in self._dense:
-            tensor.grad = reference()
-            if tensor.grad is None:
-                tensor.grad = torch.empty_like(tensor)
+            tensor.grad = gradient
+        for tensor, gradient in dense:
+            tensor.grad = torch.empty_like(tensor) if gradient is None else gradient
         return not self._dense or self.copy.give_back([it.grad for it, _ in self._dense])
 
     def forget(self) -> None:
-        self._flags, self._dense, self._others = [], [], []
+        self._tensors, self._flags, self._dense, self._others = [], [], [], []
 
 
 class Snapshot:
@@ -114,6 +118,7 @@ class Snapshot:
         self._lasting, self._passing = _Values(on_host), _Values(on_host)
         self._gradients = _Gradients(on_host)
         self._gpus: set[int] = set()
+        self._sections: Sections = {}
         self.inventory = Inventory()
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
@@ -128,9 +133,11 @@ class Snapshot:
         for owner, name in (*attributes, *_parallel.gradient_attributes(inventory.modules)):
             inventory.add_attribute(owner, name)
         inventory.add_argument(arguments)
-        inventory.passing += self._gradients.take(inventory.lasting + inventory.passing)
+        # A model and its optimizer both have each parameter.
+        lasting = [*dict(zip(map(id, inventory.lasting), inventory.lasting, strict=True)).values()]
+        inventory.passing += self._gradients.take(lasting + inventory.passing)
         before = self._lasting.memory
-        self._lasting.take(inventory.lasting)
+        self._lasting.take(lasting)
         self._passing.take(inventory.passing)
         if self._lasting.memory is not before:
             self._gpus = {it.device.index for it in self._lasting.memory if it.is_cuda}
@@ -142,8 +149,9 @@ class Snapshot:
         self._gradients.seal()
 
     def _find(self, subjects: Sequence[Any]) -> Inventory:
-        self.inventory = Inventory()
+        self.inventory = Inventory(self._sections)
         self.inventory.add_subject(subjects)
+        self._sections = self.inventory.sections
         return self.inventory
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
@@ -169,11 +177,11 @@ class Snapshot:
 
 def _parts(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """The ordinary tensors that hold the values, such as the local shard of a `DTensor`."""
+    if {*map(type, tensors)} <= _ORDINARY:
+        return [it for it in tensors if not it.is_meta]
     parts = []
     for tensor in tensors:
-        if type(tensor) in _ORDINARY:
-            parts.append(tensor)
-        elif torch.nn.parameter.is_lazy(tensor):
+        if torch.nn.parameter.is_lazy(tensor):
             raise Error("a lazy module has no weights to restore yet; call it once before training")
         elif is_traceable_wrapper_subclass(tensor):
             inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])

@@ -7,6 +7,7 @@ import pickle
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,7 +15,7 @@ import torch
 from .._dropin import library
 from .._errors import Error, RecoveryError
 from .._guard import checked_timeout, guard
-from . import _inventory, _lost_steps, _outcome, _parallel, _ranks
+from . import _forks, _inventory, _lost_steps, _outcome, _parallel, _ranks
 from ._outcome import FAULTS, Account, Decision, Next
 from ._snapshot import Snapshot
 
@@ -90,6 +91,7 @@ class Transaction:
         self._snapshot = Snapshot(on_host)
         self._ranks: _ranks.Ranks | None = None
         self._guard: guard | None = None
+        self._hooks = ExitStack()
         self._has_snapshot = False
         self._refusal: str | None = None
         self.is_open = False
@@ -137,6 +139,27 @@ class Transaction:
         step_guard = guard(self._timeout, precise=self.is_retry)
         step_guard.__enter__()
         self._guard = step_guard
+        if self._ranks and self.is_retry:
+            self._pause_before_backward(self._ranks)
+
+    def _pause_before_backward(self, ranks: _ranks.Ranks) -> None:
+        """Most bad batches fault before it. All ranks can then stop with their communicators whole."""
+
+        def pause() -> None:
+            self._hooks.close()
+            wait_for_gpu()
+            ranks.note_idle()
+            ranks.await_others()
+            if ranks.has_alarm():
+                raise _Undone
+
+        def backward(*arguments: Any, **keywords: Any) -> Any:
+            torch._disable_dynamo(pause)()
+            return own(*arguments, **keywords)
+
+        # `Tensor.backward` calls this, and no hook runs before those of DDP and FSDP2.
+        own, torch.autograd.backward = torch.autograd.backward, backward
+        self._hooks.callback(setattr, torch.autograd, "backward", own)
 
     def end(self, error: BaseException | None) -> bool:
         """Returns true if the step counts, and false if it must run again. Otherwise it raises."""
@@ -157,11 +180,12 @@ class Transaction:
         """Waits for the GPU and recovers. Returns the failure, and whether it is the job's first."""
         is_first, has_told = not self._ranks, False
         step_guard, self._guard = self._guard, None
+        self._hooks.close()
         try:
             try:
                 # The other ranks hear of a fault before the recovery, and not after it.
                 if self._ranks and error is None and (code := library().relight_guard_wait()):
-                    error = Error(f"work of this step was lost (CUDA error {code})")
+                    error = _lost(code)
                 if self._ranks and error is not None:
                     is_first, has_told = self._ranks.raise_alarm(), True
             finally:
@@ -176,8 +200,9 @@ class Transaction:
     def _undo(self, error: BaseException | None, is_first: bool, is_retry: bool) -> Decision:
         """Restores this rank's state, and agrees with the others on what comes next."""
         wish = self._wish(error, is_retry)
-        if wish in (Next.RETRY, Next.RETRY_ON_HOST):
+        if isinstance(error, FAULTS) or wish is Next.RETRY_ON_HOST:
             _free_activations(error)
+        _forks.spare_children()
         inventory, ranks = self._snapshot.inventory, self._ranks
         layouts = _parallel.bucket_layouts(inventory.modules)
         text = f"{type(error).__name__}: {error}"
@@ -264,6 +289,16 @@ class Transaction:
             headline = cause.text.partition("\n")[0]
             log.warning("relight: the step was undone%s, and runs again: %s", where, headline)
         return False
+
+
+def wait_for_gpu() -> None:
+    """Raises within a step that has faulted, and leaves the recovery to the step's guard."""
+    if code := library().relight_guard_wait():
+        raise _lost(code)
+
+
+def _lost(code: int) -> Error:
+    return Error(f"work of this step was lost (CUDA error {code})")
 
 
 def _free_activations(error: BaseException | None) -> None:
