@@ -216,9 +216,14 @@ def lightning():
     import trainers
 
     def run(bad):
-        options = {"strategy": "ddp", "devices": dist.get_world_size(), "plugins": None}
+        # Ranks that share a GPU count as nodes.
+        devices = min(dist.get_world_size(), torch.cuda.device_count() or dist.get_world_size())
+        options = {"strategy": "ddp", "devices": devices, "plugins": None}
+        options |= {"num_nodes": dist.get_world_size() // devices}
         options |= {"accumulate_grad_batches": 2, "use_distributed_sampler": False}
-        trainer = relight.lightning.skip_faults(trainers.lightning_trainer(**options))
+        trainer = relight.lightning.skip_faults(
+            trainers.lightning_trainer(**options), timeout=TIMEOUT
+        )
         trainer.fit(trainers.Module(), batches(3, bad))
         return training.digest([*trainer.lightning_module.parameters()], trainer.global_step)
 

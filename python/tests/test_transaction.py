@@ -239,6 +239,25 @@ def test_a_fault_from_before_the_step_is_not_hidden():
     assert caught.value.earlier
 
 
+def test_a_fault_during_the_snapshot_costs_nothing():
+    class Faulty:
+        when = 2
+
+        def state_dict(self):
+            if loop.trained == self.when:
+                self.when = None
+                fault()
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    expected = Loop().train(loader(3))
+    loop, faulty = Loop(), Faulty()
+    assert loop.train(loader(3), transaction(*loop.parts, faulty)(loop.step)) == expected
+    assert faulty.when is None and not loop.faults
+
+
 def test_ctrl_c_leaves_the_state_of_a_whole_step():
     def interrupt():
         raise KeyboardInterrupt

@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 
+from . import _forks
+
 # A power of two, since PyTorch rounds each pinned allocation up to one.
 _CHUNK_BYTES = 256 << 20
 # PyTorch's kernels are fastest on tensors that are aligned like this.
 _ALIGNMENT = 128
 # A copy leaves this part of a GPU to libraries, whose failed allocations cannot be tried again.
 _HEADROOM = 0.1
+# Stands in a checksum's place until the GPU has taken it.
+_NOT_TAKEN = 0x5D1C_93A7_64E0_2FB8
 
 
 @dataclass
@@ -27,14 +31,15 @@ class _Chunk:
     buffer: Any = None
     views: list[torch.Tensor] = field(default_factory=list)
     on_host: Any = None
-    queued_checksum: Any = None
-    checksum: int | None = None
+    # It is on the host, where a stray store into the buffer cannot change it too.
+    checksum: Any = None
 
     def pieces(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [tensors[at] if rows is None else tensors[at][rows] for at, rows, _ in self.places]
 
     def attach(self, buffer: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
         self.buffer = buffer[: self.size]
+        self.checksum = _host_memory((), torch.int64, self.device)
         for piece, (_, _, offset) in zip(self.pieces(tensors), self.places, strict=True):
             # With equal strides, one kernel copies many tensors.
             like = piece if piece.is_contiguous() else torch.empty_like(piece, device="meta")
@@ -45,18 +50,23 @@ class _Chunk:
         if self.on_host is not None:
             self.buffer.zero_()
         torch._foreach_copy_(self.views, pieces)
-        self.queued_checksum = self._sum()
         if self.on_host is not None:
             self.on_host.copy_(self.buffer, non_blocking=True)
+            self.queue_checksum()
+
+    def queue_checksum(self) -> None:
+        self.checksum.fill_(_NOT_TAKEN)
+        self.checksum.copy_(self._sum(), non_blocking=True)
 
     def give_back(self, pieces: list[torch.Tensor]) -> bool:
         if self.on_host is not None:
             self.buffer.copy_(self.on_host)
-        if self._sum().item() != self.checksum:
-            # The store hit the copy, so the tensors themselves may still be as they were.
+        # If the GPU did not come as far as the checksum, it did not begin the step either.
+        if self.checksum.item() not in (self._sum().item(), _NOT_TAKEN):
+            # A store hit the copy, so the tensors themselves may still be as they were.
             self.buffer.zero_()
-            self.take(pieces)
-            return bool(self.queued_checksum.item() == self.checksum)
+            torch._foreach_copy_(self.views, pieces)
+            return bool(self._sum().item() == self.checksum.item())
         for piece, view in zip(pieces, self.views, strict=True):
             # PyTorch refuses to write to an expanded tensor, whose elements share memory.
             once = tuple(slice(None if stride else 1) for stride in piece.stride())
@@ -76,7 +86,7 @@ class Copy:
         self._chunks: list[_Chunk] = []
 
     def take(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Queues the copying of dense tensors. The copy is good once it has been sealed."""
+        """Queues the copying of dense tensors. The copy is good after `seal`."""
         shapes: list[object] = [(it.shape, it.dtype, it.device) for it in tensors]
         if shapes != self._shapes:
             self._shapes, self._chunks = [], []
@@ -88,11 +98,6 @@ class Copy:
         """`take`, for the very tensors that it had last."""
         for chunk in self._chunks:
             chunk.take(chunk.pieces(tensors))
-
-    def seal(self) -> None:
-        """Waits for the copy, and brings its checksums to where no kernel can change them."""
-        for chunk in self._chunks:
-            chunk.checksum = chunk.queued_checksum.item()
 
     def give_back(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Writes the values into `tensors`. Returns false if some are lost."""
@@ -110,6 +115,18 @@ class Copy:
         return _with_buffers(tensors, on_host=True)
 
 
+def seal(copies: Sequence[Copy]) -> None:
+    """Waits for the copies. The GPU takes their checksums while the host begins the step."""
+    chunks = [chunk for copy in copies for chunk in copy._chunks]
+    gpus = {chunk.device for chunk in chunks if chunk.device.type == "cuda"}
+    events = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
+    for chunk in chunks:
+        if chunk.on_host is None:
+            chunk.queue_checksum()
+    for event in events:
+        event.synchronize()
+
+
 def _with_buffers(tensors: Sequence[torch.Tensor], on_host: bool) -> list[_Chunk]:
     chunks = _pack(tensors)
     shared: dict[torch.device, torch.Tensor] = {}
@@ -118,7 +135,7 @@ def _with_buffers(tensors: Sequence[torch.Tensor], on_host: bool) -> list[_Chunk
             if chunk.device not in shared:
                 shared[chunk.device] = _zeros(chunk.size, chunk.device)
             chunk.attach(shared[chunk.device], tensors)
-            chunk.on_host = torch.empty_like(chunk.buffer, device="cpu", pin_memory=True)
+            chunk.on_host = _host_memory((chunk.size,), torch.uint8, chunk.device)
         else:
             chunk.attach(_zeros(chunk.size, chunk.device), tensors)
     return chunks
@@ -126,6 +143,11 @@ def _with_buffers(tensors: Sequence[torch.Tensor], on_host: bool) -> list[_Chunk
 
 def _zeros(size: int, device: torch.device) -> torch.Tensor:
     return torch.zeros(size, dtype=torch.uint8, device=device)
+
+
+def _host_memory(shape: tuple[int, ...], dtype: torch.dtype, source: torch.device) -> torch.Tensor:
+    _forks.spare_children()
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=source.type == "cuda")
 
 
 def _pack(tensors: Sequence[torch.Tensor]) -> list[_Chunk]:

@@ -1,4 +1,4 @@
-"""Keeps a data loader's workers alive after a fault."""
+"""Keeps a data loader's workers from freeing their parent's pinned memory."""
 
 import functools
 import gc
@@ -9,7 +9,7 @@ import os
 def spare_children() -> None:
     """From now on, a forked process does not collect the garbage that it inherits.
 
-    An exception and its frames form a cycle, which can hold a batch in pinned memory until the
-    next collection. Freeing that calls CUDA, which aborts a forked worker.
+    A cycle, such as that of an exception and its frames, can hold a batch or a snapshot until the
+    next collection. Freeing pinned memory calls CUDA, which aborts a forked worker.
     """
     os.register_at_fork(after_in_child=gc.freeze)

@@ -94,7 +94,7 @@ def _backends_of(group: Any) -> Iterator[tuple[str, torch.device, Any]]:
 
 
 def _abort(backend: Any) -> None:
-    # On a GPU that has a fault this fails, and it is tried again after the recovery.
+    # If the GPU faults meanwhile, NCCL stops but cannot free all that it has.
     with suppress(RuntimeError):
         backend.abort()
 

@@ -128,6 +128,9 @@ class Inventory:
         elif isinstance(value, dict | list | tuple | set | deque):
             if not isinstance(value, tuple):
                 self._note(value)
+            if type(value) is list and {*map(type, value)} == {torch.nn.Parameter}:
+                tensors += value
+                return
             for each in value.values() if isinstance(value, dict) else value:
                 self._add(each, tensors)
         elif isinstance(value, torch.nn.Module):

@@ -209,7 +209,7 @@ class Ranks:
             mine = _Standing(is_out, waited > _PATIENCE_SECONDS, counts, attempt.lost, used)
             key = f"{attempt.number}/round/{turn}"
             are_all_out, broken, used = self._gather(self._listeners_store, key, mine, _judge)
-            _groups.abort(broken | aborted if are_all_out else broken - aborted)
+            _groups.abort(broken - aborted)
             aborted |= broken
         return aborted, used
 

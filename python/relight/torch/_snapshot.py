@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .._errors import Error
 from . import _parallel
-from ._copy import Copy
+from ._copy import Copy, seal
 from ._inventory import Inventory, Sections
 
 _ORDINARY = {torch.Tensor, torch.nn.Parameter}
@@ -48,8 +48,11 @@ class _Values:
         self._tensors, self._parts = tensors, parts
         self._sparse = [(it, it.clone()) for it in sparse]
 
+    def is_in_use(self) -> bool:
+        return bool(self.memory)
+
     def give_back(self) -> bool:
-        is_whole = self.copy.give_back(self.memory)
+        is_whole = not self.memory or self.copy.give_back(self.memory)
         for was, now, memory in zip(self._parts, _parts(self._tensors), self.memory, strict=True):
             if now is not was:
                 # FSDP2 pads its shards in the first forward pass.
@@ -91,9 +94,8 @@ class _Gradients:
             self.copy.take(dense)
         return [gradient for _, gradient in self._others]
 
-    def seal(self) -> None:
-        if self._dense:
-            self.copy.seal()
+    def is_in_use(self) -> bool:
+        return bool(self._dense)
 
     def give_back(self) -> bool:
         dense = [(tensor, reference()) for tensor, reference in self._dense]
@@ -143,10 +145,7 @@ class Snapshot:
             self._gpus = {it.device.index for it in self._lasting.memory if it.is_cuda}
         current = {torch.cuda.current_device()} if torch.cuda.is_initialized() else set()
         inventory.add_random_numbers(self._gpus | current)
-        self._lasting.copy.seal()
-        if self._passing.memory:
-            self._passing.copy.seal()
-        self._gradients.seal()
+        seal([it.copy for it in (self._lasting, self._passing, self._gradients) if it.is_in_use()])
 
     def _find(self, subjects: Sequence[Any]) -> Inventory:
         self.inventory = Inventory(self._sections)
@@ -157,9 +156,7 @@ class Snapshot:
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def restore(self) -> bool:
         """Returns false if a stray store has left no right copy of some tensor."""
-        is_whole = [self._lasting.give_back()]
-        is_whole += [self._passing.give_back()] if self._passing.memory else []
-        is_whole += [self._gradients.give_back()]
+        is_whole = [it.give_back() for it in (self._lasting, self._passing, self._gradients)]
         self.inventory.put_back()
         # An autocast around the transaction keeps the casts of weights, which may be lost work.
         torch.clear_autocast_cache()

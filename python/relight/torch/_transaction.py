@@ -90,8 +90,7 @@ class Transaction:
         self._timeout, self._is_alone = timeout, alone
         self._snapshot = Snapshot(on_host)
         self._ranks: _ranks.Ranks | None = None
-        self._guard: guard | None = None
-        self._hooks = ExitStack()
+        self._guards, self._hooks = ExitStack(), ExitStack()
         self._has_snapshot = False
         self._refusal: str | None = None
         self.is_open = False
@@ -127,8 +126,8 @@ class Transaction:
         self._has_snapshot, self.part = False, None
         if self._ranks:
             self._ranks.enter()
-        with guard():
-            self._snapshot.take(self.subjects, self._attributes, arguments)
+        self._guards.enter_context(guard(precise=self.is_retry))
+        self._snapshot.take(self.subjects, self._attributes, arguments)
         for optimizer in self._snapshot.inventory.optimizers:
             _lost_steps.check(optimizer)
         self._has_snapshot = True
@@ -136,9 +135,9 @@ class Transaction:
             self._ranks.note_idle()
             if self._ranks.has_alarm():
                 raise _Undone
-        step_guard = guard(self._timeout, precise=self.is_retry)
-        step_guard.__enter__()
-        self._guard = step_guard
+        if self._timeout is not None:
+            # The time of the copy does not count.
+            self._guards.enter_context(guard(self._timeout))
         if self._ranks and self.is_retry:
             self._pause_before_backward(self._ranks)
 
@@ -179,7 +178,6 @@ class Transaction:
     def _leave(self, error: BaseException | None) -> tuple[BaseException | None, bool]:
         """Waits for the GPU and recovers. Returns the failure, and whether it is the job's first."""
         is_first, has_told = not self._ranks, False
-        step_guard, self._guard = self._guard, None
         self._hooks.close()
         try:
             try:
@@ -189,8 +187,7 @@ class Transaction:
                 if self._ranks and error is not None:
                     is_first, has_told = self._ranks.raise_alarm(), True
             finally:
-                if step_guard:
-                    step_guard.__exit__(error and type(error), error, None)
+                self._guards.__exit__(None if error is None else type(error), error, None)
         except BaseException as found:  # noqa: BLE001 - it is raised once the step is undone.
             error = found
         if self._ranks and error is not None and not has_told:
@@ -218,7 +215,7 @@ class Transaction:
             rank=ranks.rank if ranks else 0,
             is_first=is_first,
             wish=wish,
-            can_repeat=self._has_snapshot and inventory.has_same_arguments(),
+            can_repeat=not self._has_snapshot or inventory.has_same_arguments(),
             text=text,
             fault=pickle.dumps(error) if ranks and isinstance(error, FAULTS) else None,
             is_timeout_of_own_kernel=_outcome.is_timeout_of_own_kernel(error),
