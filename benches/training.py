@@ -38,7 +38,7 @@ LARGE = 8, {"n_layer": 38, "n_embd": 1600, "n_head": 25}
 # Ranks that share a GPU talk through sockets, where larger gradients would take most of the time.
 TINY = 16, {"n_layer": 2, "n_embd": 128, "n_head": 4, "vocab_size": 4096}
 TRIALS = 3
-THOUSAND, PROCESSES, VOTES = 1000, 8, 30
+THOUSAND, PROCESSES, VOTES = 1000, 8, 50
 
 
 class Training:
@@ -177,28 +177,29 @@ def as_rank(folder: str) -> None:
         os._exit(1)
 
 
-def voters(port: int) -> float:
+def voters(port: int) -> None:
     from relight.torch._ranks import vote
 
-    def voter(store: Any) -> float:
-        times = []
+    def voter(store: Any) -> None:
         for number in range(VOTES):
-            start = time.perf_counter()
-            vote(store, number, THOUSAND)
-            times.append(time.perf_counter() - start)
-        return median(times)
+            assert vote(store, number, THOUSAND)
 
     stores = [dist.TCPStore("127.0.0.1", port) for _ in range(THOUSAND // PROCESSES)]
     with ThreadPoolExecutor(len(stores)) as pool:
-        return median(pool.map(voter, stores))
+        list(pool.map(voter, stores))
 
 
 def agreement() -> None:
+    # PyTorch would ask a name server about each connection.
+    os.environ["RES_OPTIONS"] = "attempts:0"
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        seconds = median(pool.map(voters, [store.port] * PROCESSES, chunksize=1))
-    print(f"A vote of {THOUSAND} ranks on {os.cpu_count()} cores: {seconds * 1e3:.0f} ms")
+        start = time.process_time()
+        pool.map(voters, [store.port] * PROCESSES, chunksize=1)
+        # The voters share this machine's cores, so the time that passes would be mostly theirs.
+        busy = (time.process_time() - start) / VOTES
+    print(f"A vote of {THOUSAND} ranks keeps the store's thread busy for {busy * 1e3:.0f} ms")
 
 
 MEASUREMENTS: dict[str, Callable[[], None]] = {

@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import relight.torch
+
 CLASSES = 10
 BAD = 3
 

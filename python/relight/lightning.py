@@ -146,7 +146,7 @@ class _Skipper:
             trainer.strategy.model,
             trainer.optimizers,
             [config.scheduler for config in trainer.lr_scheduler_configs],
-            getattr(trainer.precision_plugin, "scaler", None) or (),
+            getattr(trainer.precision_plugin, "scaler", None),
             loop.automatic_optimization.optim_progress,
             loop.manual_optimization.optim_step_progress,
             # What `self.log` has gathered.

@@ -188,6 +188,25 @@ def other_exception():
     assert loop.trained == 0 and loop.train(data, step) == expected
 
 
+def between_steps():
+    """No rank runs a step after one of them has lost other work."""
+    data = [*batches(4)]
+    expected = Loop(ddp).train(data)
+    loop = Loop(ddp)
+    step = loop.transaction(timeout=TIMEOUT)
+    loop.train(data[:2], step)
+    if is_mine(1):
+        training.fault()
+    assert loop.train(data[2:3] + data[2:], step) == expected
+    assert [it.earlier for it in loop.faults] == [True]
+
+
+def watchdog():
+    """NCCL's watchdog would end the process a minute after it had met an error."""
+    time.sleep(70)
+    Loop(ddp).train(batches(1))
+
+
 def hang():
     expected = Loop(ddp).train(batches(2))
     loop = Loop(ddp)
@@ -270,6 +289,8 @@ CASES = {
     "communicators": communicators,
     "second-try": second_try,
     "other-exception": other_exception,
+    "between-steps": between_steps,
+    "watchdog": watchdog,
     "hang": hang,
     "hugging-face": hugging_face,
     "lightning": lightning,

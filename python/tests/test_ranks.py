@@ -1,4 +1,4 @@
-"""Transactions on several ranks. ranks.py has the cases. On a GPU they cause about 75 faults."""
+"""Transactions on several ranks. ranks.py has the cases. On a GPU they cause about 80 faults."""
 
 import importlib.util
 import os
@@ -18,15 +18,8 @@ TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
 DEADLINE = {"RELIGHT_DEADLINE_MS": "3000"}
 BAD_BATCHES = "ddp", "fsdp"
 PHASES = "ddp-phases", "fsdp-phases", "during-a-recovery"
-OTHERS = (
-    "ddp-views",
-    "ddp-static",
-    "fsdp-accumulated",
-    "communicators",
-    "second-try",
-    "other-exception",
-    "hang",
-)
+SETTINGS = "ddp-views", "ddp-static", "fsdp-accumulated"
+OTHERS = "communicators", "second-try", "other-exception", "between-steps", "hang"
 TRAINERS = "hugging-face", "lightning"
 
 
@@ -45,11 +38,11 @@ def run(command, cases, ranks, **environment):
 
 
 def test_eight_ranks_stay_together(simulator):
-    run([PROGRAM, "--fork", "8"], (*BAD_BATCHES, *PHASES), 8)
+    run([PROGRAM, "--fork", "8"], (*BAD_BATCHES, "ddp-phases", "during-a-recovery"), 8)
 
 
 def test_other_settings_and_failures(simulator):
-    run([PROGRAM, "--fork", "3"], OTHERS, 3)
+    run([PROGRAM, "--fork", "3"], ("fsdp-phases", *SETTINGS, *OTHERS), 3)
 
 
 def test_trainers_skip_together(simulator):
@@ -65,7 +58,8 @@ def test_torchrun_takes_over_when_a_rank_cannot_recover(simulator):
 
 @pytest.mark.parametrize(
     ("backend", "cases"),
-    [("nccl", it) for it in (BAD_BATCHES, PHASES, OTHERS, TRAINERS)] + [("gloo", ("ddp",))],
+    [("nccl", it) for it in ((*BAD_BATCHES, "watchdog"), PHASES, SETTINGS, OTHERS, TRAINERS)]
+    + [("gloo", ("ddp",))],
 )
 def test_two_ranks_on_a_gpu(backend, cases):
     if gpu.is_simulated():

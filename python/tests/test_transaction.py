@@ -122,8 +122,7 @@ def test_a_compiled_step_is_undone():
     def run(bad):
         backend = "inductor" if IS_REAL else "aot_eager"
         loop = Loop(lambda model: torch.compile(model, backend=backend))
-        loop.optimizer.step = torch.compile(loop.optimizer.step, backend="eager")
-        return loop.train(loader(3, bad), loop.transaction())
+        return loop.train(loader(3, bad), torch.compile(loop.transaction(), backend="eager"))
 
     torch.use_deterministic_algorithms(True)
     try:

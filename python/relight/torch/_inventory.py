@@ -27,7 +27,7 @@ def check(subject: object) -> None:
     if isinstance(subject, list | tuple):
         for each in subject:
             check(each)
-    elif not has_state and not isinstance(subject, torch.Tensor | torch.Generator):
+    elif not has_state and not isinstance(subject, torch.Tensor | torch.Generator | None):
         raise TypeError(
             f"a transaction cannot restore a {type(subject).__name__}; give it tensors, generators, "
             "or objects that have state_dict and load_state_dict"
@@ -61,7 +61,7 @@ class Inventory:
             self._add(subject, self.lasting)
         elif isinstance(subject, torch.Generator):
             self._undo.append(partial(subject.set_state, subject.get_state()))
-        else:
+        elif subject is not None:
             state = subject.state_dict()
             self._add(state, self.passing)
             self._undo.append(partial(subject.load_state_dict, state))

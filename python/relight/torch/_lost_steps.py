@@ -53,14 +53,18 @@ def note_recovery() -> None:
     _forks.spare_children()
     if not _is_watching:
         _doubt_unwatched()
+    for scaler in list(_scalers):
+        _scalers[scaler] = bool(scaler._per_optimizer_states)
     for optimizer, updates in list(_optimizers.items()):
         if marker := updates.marker:
-            reached = marker.reached()
+            try:
+                reached = marker.reached()
+            except RuntimeError:
+                # Another thread has faulted already. The next recovery reads the marker.
+                return
             has_lost_state = reached != marker.queued and any(optimizer.state.values())
             updates.is_in_doubt |= reached % 2 == 1 or has_lost_state
             updates.marker = None
-    for scaler in list(_scalers):
-        _scalers[scaler] = bool(scaler._per_optimizer_states)
 
 
 def check(optimizer: torch.optim.Optimizer) -> None:
@@ -87,7 +91,7 @@ def _doubt_unwatched() -> None:
         if issubclass(type(found), torch.optim.Optimizer) and _gpu_of(found):
             _updates_of(found).is_in_doubt = any(found.state.values())
         elif issubclass(type(found), torch.amp.GradScaler) and found.is_enabled():
-            _scalers[found] = True
+            _scalers[found] = False
             if found._scale is not None and found._scale.is_cuda:
                 _start_again(found)
 

@@ -69,7 +69,7 @@ class Ranks:
         has_nccl = any(it.name() == "nccl" for it in _groups.backends().values())
         self._gpu = torch.device("cuda", torch.cuda.current_device()) if has_nccl else None
         self._shared = self.world.get_group_store()
-        prefix = f"relight/{self._common_token()}"
+        self._prefix = prefix = f"relight/{self._common_token()}"
         # A connection serves one request at a time, and both threads wait on theirs.
         self._store = dist.PrefixStore(prefix, self._shared.clone())
         self._listeners_store = dist.PrefixStore(prefix, self._shared.clone())
@@ -154,7 +154,7 @@ class Ranks:
         return aborted
 
     def rebuild(self, aborted: set[str]) -> None:
-        store = dist.PrefixStore(f"{self._attempt.number}/groups", self._store.clone())
+        store = dist.PrefixStore(f"{self._prefix}/{self._attempt.number}/groups", self._shared)
         _groups.rebuild(aborted, store, self._gpu)
         self.world = dist.group.WORLD
         self.note_idle()

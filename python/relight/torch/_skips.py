@@ -38,7 +38,7 @@ class Skips:
             ) from fault
         self.count, self.in_a_row = count, in_a_row
         which = ", ".join(map(str, batches))
-        culprit = fault.culprit.kernel if fault.culprit else "not certain"
+        culprit = fault.culprit.name if fault.culprit else "not certain"
         log.warning(
             "relight: skipped batch %s at step %d; culprit: %s\n%s", which, step, culprit, fault
         )

@@ -129,9 +129,9 @@ class Snapshot:
     ) -> None:
         """Returns once the GPU has made the copy."""
         self._lasting.start()
-        inventory = self._find(subjects)
+        inventory = self.find(subjects)
         if _parallel.prepare(inventory.modules):
-            inventory = self._find(subjects)
+            inventory = self.find(subjects)
         for owner, name in (*attributes, *_parallel.gradient_attributes(inventory.modules)):
             inventory.add_attribute(owner, name)
         inventory.add_argument(arguments)
@@ -147,7 +147,8 @@ class Snapshot:
         inventory.add_random_numbers(self._gpus | current)
         seal([it.copy for it in (self._lasting, self._passing, self._gradients) if it.is_in_use()])
 
-    def _find(self, subjects: Sequence[Any]) -> Inventory:
+    def find(self, subjects: Sequence[Any]) -> Inventory:
+        """Takes the inventory alone."""
         self.inventory = Inventory(self._sections)
         self.inventory.add_subject(subjects)
         self._sections = self.inventory.sections

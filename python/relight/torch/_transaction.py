@@ -71,6 +71,11 @@ def transaction(
     return decorate
 
 
+def _uncompiled(method: _Step) -> _Step:
+    """`torch.compile` around a transaction then compiles only the step."""
+    return cast(_Step, torch._disable_dynamo(method))
+
+
 class _Undone(Exception):
     """Leaves a step that will not count."""
 
@@ -119,6 +124,7 @@ class Transaction:
         if self.is_open or getattr(_thread, "is_in_step", False):
             raise Error("a transaction is running already; use one, and give it all of the state")
 
+    @_uncompiled
     def begin(self, arguments: object) -> None:
         self._check_is_usable()
         self._ranks = None if self._is_alone else _ranks.join()
@@ -136,7 +142,8 @@ class Transaction:
             if self._ranks.has_alarm():
                 raise _Undone
         if self._timeout is not None:
-            # The time of the copy does not count.
+            # The time of the copy does not count, and a fault in it is not an earlier one.
+            wait_for_gpu()
             self._guards.enter_context(guard(self._timeout))
         if self._ranks and self.is_retry:
             self._pause_before_backward(self._ranks)
@@ -160,12 +167,16 @@ class Transaction:
         own, torch.autograd.backward = torch.autograd.backward, backward
         self._hooks.callback(setattr, torch.autograd, "backward", own)
 
+    @_uncompiled
     def end(self, error: BaseException | None) -> bool:
         """Returns true if the step counts, and false if it must run again. Otherwise it raises."""
         is_retry, self.is_retry = self.is_retry, False
+        # Whatever stops this method halfway leaves a state that must not be trained on.
+        self._refusal = "a step was neither finished nor undone; start again from a checkpoint"
         try:
             error, is_first = self._leave(error)
             if error is None and (not self._ranks or self._ranks.commit()):
+                self._refusal = None
                 return True
             decision = self._undo(error, is_first, is_retry)
             self.part = decision.cause.part
@@ -200,11 +211,12 @@ class Transaction:
         if isinstance(error, FAULTS) or wish is Next.RETRY_ON_HOST:
             _free_activations(error)
         _forks.spare_children()
+        if self._ranks and not self._has_snapshot and wish is not Next.STOP:
+            # This rank's DDP modules are reset with those of the others.
+            self._snapshot.find(self.subjects)
         inventory, ranks = self._snapshot.inventory, self._ranks
         layouts = _parallel.bucket_layouts(inventory.modules)
         text = f"{type(error).__name__}: {error}"
-        # Whatever stops this method halfway leaves a state that must not be trained on.
-        self._refusal = "a failed step was not wholly undone; start again from a checkpoint"
         aborted: set[str] = set()
         if ranks:
             has_lost_work = isinstance(error, (*FAULTS, RecoveryError, KeyboardInterrupt))
