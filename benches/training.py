@@ -109,9 +109,10 @@ def restart(ranks: int) -> None:
     lines = (line.split()[1:] for line in job.stdout.splitlines() if line.startswith("seconds "))
     seconds = {kind: median(map(float, times)) for kind, *times in lines}
     for kind in "passing-fault", "bad-batch":
+        ours, plain = seconds[kind], seconds["restart"]
         print(
-            f"{ranks} rank(s), {kind}: {seconds[kind]:.2f} s; a restart {seconds['restart']:.1f} s; "
-            f"{seconds['restart'] / seconds[kind]:.1f}x sooner",
+            f"{ranks} rank(s), {kind}: {ours:.2f} s; a restart {plain:.1f} s; "
+            f"{plain / ours:.1f}x sooner",
             flush=True,
         )
 

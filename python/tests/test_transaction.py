@@ -1,4 +1,4 @@
-"""Transactions in one process. On a GPU this causes about 45 faults and 2 kills."""
+"""Transactions in one process. On a GPU this causes about 50 faults and 2 kills."""
 
 import collections
 import random
@@ -182,6 +182,20 @@ def test_a_module_is_restored_however_a_step_changes_it():
     assert not hasattr(model, "rotary") and not model.caches and model.total == 0
 
 
+def test_only_tensors_whose_bits_changed_are_written(monkeypatch):
+    def copy(tensor, *arguments, own=torch.Tensor.copy_, **keywords):
+        written.add(tensor.data_ptr())
+        return own(tensor, *arguments, **keywords)
+
+    kinds = torch.bfloat16, torch.float64, torch.complex128
+    frozen = [torch.full((3,), torch.nan, dtype=kind, device=DEVICE) for kind in kinds]
+    zero, written = torch.zeros((), device=DEVICE), set()
+    monkeypatch.setattr(torch.Tensor, "copy_", copy)
+    fail_after(zero.neg_, *small(), frozen, zero)
+    assert not zero.signbit() and zero.data_ptr() in written
+    assert not written & {it.data_ptr() for it in frozen}
+
+
 def test_tensors_that_a_step_swaps_get_their_own_memory_back():
     def swap():
         model.bias.data, average.data = average.data, model.bias.data
@@ -255,6 +269,13 @@ def test_a_fault_during_the_snapshot_costs_nothing():
     loop, faulty = Loop(), Faulty()
     assert loop.train(loader(3), transaction(*loop.parts, faulty)(loop.step)) == expected
     assert faulty.when is None and not loop.faults
+
+
+def test_a_fault_that_a_guard_within_the_step_finds_costs_nothing():
+    expected = Loop().train(loader(2))
+    loop = Loop()
+    loop.once("backward", 1, lambda: (fault(), relight.guard()(print)()))
+    assert loop.train(loader(2), loop.transaction()) == expected
 
 
 def test_ctrl_c_leaves_the_state_of_a_whole_step():

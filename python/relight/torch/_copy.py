@@ -70,7 +70,9 @@ class _Chunk:
         for piece, view in zip(pieces, self.views, strict=True):
             # PyTorch refuses to write to an expanded tensor, whose elements share memory.
             once = tuple(slice(None if stride else 1) for stride in piece.stride())
-            piece[once].copy_(view[once])
+            # Frozen weights may be in read-only memory.
+            if not _has_same_bits(piece, view):
+                piece[once].copy_(view[once])
         return True
 
     def _sum(self) -> torch.Tensor:
@@ -139,6 +141,14 @@ def _with_buffers(tensors: Sequence[torch.Tensor], on_host: bool) -> list[_Chunk
         else:
             chunk.attach(_zeros(chunk.size, chunk.device), tensors)
     return chunks
+
+
+def _has_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """As numbers, the two zeros are equal and a NaN is equal to nothing."""
+    if one.is_complex():
+        return _has_same_bits(one.real, other.real) and _has_same_bits(one.imag, other.imag)
+    words = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[one.element_size()]
+    return bool(torch.equal(one.resolve_neg().view(words), other.view(words)))
 
 
 def _zeros(size: int, device: torch.device) -> torch.Tensor:

@@ -160,7 +160,7 @@ def _replace(old: Any, new: Any) -> None:
 
 
 def _forward_replaced_groups() -> None:
-    """Makes an old group stand for its successor, since meshes, FSDP2 and programs still hold it."""
+    """Makes an old group stand for its successor, since meshes and programs still hold it."""
     methods = {
         "__getattribute__": lambda group, name: object.__getattribute__(current(group), name),
         "__eq__": lambda group, other: current(group) is current(other),

@@ -29,8 +29,8 @@ def check(subject: object) -> None:
             check(each)
     elif not has_state and not isinstance(subject, torch.Tensor | torch.Generator | None):
         raise TypeError(
-            f"a transaction cannot restore a {type(subject).__name__}; give it tensors, generators, "
-            "or objects that have state_dict and load_state_dict"
+            f"a transaction cannot restore a {type(subject).__name__}; give it tensors, "
+            "generators, or objects that have state_dict and load_state_dict"
         )
 
 

@@ -93,7 +93,7 @@ class Ranks:
         return int(token.item())
 
     def close(self) -> None:
-        """A thread that comes back from the store while Python is ending would abort the process."""
+        """A thread that leaves the store while Python is ending would abort the process."""
         atexit.unregister(self.close)
         self._hook.remove()
         with suppress(RuntimeError):
@@ -230,7 +230,7 @@ def _beyond(counts: dict[str, int], earlier: dict[str, int]) -> set[str]:
 
 
 def _judge(standings: list[_Standing]) -> tuple[bool, set[str], set[str]]:
-    """Says whether all ranks are out of the step, which backends are broken, and which were used."""
+    """Whether all ranks are out of the step, which backends are broken, and which were used."""
     most: dict[str, int] = {}
     for standing in standings:
         most |= {name: max(count, most.get(name, 0)) for name, count in standing.counts.items()}

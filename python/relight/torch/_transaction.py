@@ -149,7 +149,7 @@ class Transaction:
             self._pause_before_backward(self._ranks)
 
     def _pause_before_backward(self, ranks: _ranks.Ranks) -> None:
-        """Most bad batches fault before it. All ranks can then stop with their communicators whole."""
+        """Most bad batches fault before it, and all ranks can then keep their communicators."""
 
         def pause() -> None:
             self._hooks.close()
@@ -187,7 +187,7 @@ class Transaction:
             del error
 
     def _leave(self, error: BaseException | None) -> tuple[BaseException | None, bool]:
-        """Waits for the GPU and recovers. Returns the failure, and whether it is the job's first."""
+        """Waits and recovers. Returns the failure, and whether it is the job's first."""
         is_first, has_told = not self._ranks, False
         self._hooks.close()
         try:
@@ -207,6 +207,9 @@ class Transaction:
 
     def _undo(self, error: BaseException | None, is_first: bool, is_retry: bool) -> Decision:
         """Restores this rank's state, and agrees with the others on what comes next."""
+        if isinstance(error, FAULTS) and self._has_snapshot:
+            # A guard within the step takes the step's own work for earlier work.
+            error.earlier = False
         wish = self._wish(error, is_retry)
         if isinstance(error, FAULTS) or wish is Next.RETRY_ON_HOST:
             _free_activations(error)
@@ -223,11 +226,13 @@ class Transaction:
             aborted = ranks.settle(has_lost_work, can_use_gpu=wish is not Next.STOP)
         if wish is not Next.STOP and self._has_snapshot and (problem := self._restore()):
             wish, text = Next.STOP, f"{problem}, after {text}"
+        is_leaving = not isinstance(error, Exception | None)
         mine = Account(
             rank=ranks.rank if ranks else 0,
             is_first=is_first,
             wish=wish,
-            can_repeat=not self._has_snapshot or inventory.has_same_arguments(),
+            can_repeat=not is_leaving
+            and (not self._has_snapshot or inventory.has_same_arguments()),
             text=text,
             fault=pickle.dumps(error) if ranks and isinstance(error, FAULTS) else None,
             is_timeout_of_own_kernel=_outcome.is_timeout_of_own_kernel(error),
@@ -286,10 +291,9 @@ class Transaction:
             if error is not None and (is_own or not isinstance(error, Exception)):
                 raise error
             raise cause.exception() from None
-        if error is not None and not isinstance(error, Exception):
-            raise error
         self.is_retry = is_retry or decision.next is Next.RETRY
-        if is_own and decision.next is Next.RETRY_ON_HOST:
+        if decision.next is Next.RETRY_ON_HOST:
+            # All ranks move theirs, or each might need an attempt of its own.
             self._snapshot = Snapshot(on_host=True)
             log.warning(
                 "relight: the step ran out of memory%s, so its copy moves to the host", where
