@@ -1,0 +1,196 @@
+"""A copy of some tensors' values, with checksums that show whether a stray store has hit it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from . import _forks
+
+# A power of two, since PyTorch rounds each pinned allocation up to one.
+_CHUNK_BYTES = 256 << 20
+# PyTorch's kernels are fastest on tensors that are aligned like this.
+_ALIGNMENT = 128
+# A copy leaves this part of a GPU to libraries, whose failed allocations cannot be tried again.
+_HEADROOM = 0.1
+# Stands in a checksum's place until the GPU has taken it.
+_NOT_TAKEN = 0x5D1C_93A7_64E0_2FB8
+
+
+@dataclass
+class _Chunk:
+    """Tensors of one device and type, or some rows of them, packed into one buffer."""
+
+    device: torch.device
+    size: int = 0
+    # For each piece: its tensor's index, its rows unless it is the whole, and its offset in bytes.
+    places: list[tuple[int, slice | None, int]] = field(default_factory=list)
+    # The pieces are packed on their own device. Chunks that are kept on the host share a buffer.
+    buffer: Any = None
+    views: list[torch.Tensor] = field(default_factory=list)
+    on_host: Any = None
+    # It is on the host, where a stray store into the buffer cannot change it too.
+    checksum: Any = None
+
+    def pieces(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [tensors[at] if rows is None else tensors[at][rows] for at, rows, _ in self.places]
+
+    def attach(self, buffer: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
+        self.buffer = buffer[: self.size]
+        self.checksum = _host_memory((), torch.int64, self.device)
+        for piece, (_, _, offset) in zip(self.pieces(tensors), self.places, strict=True):
+            # With equal strides, one kernel copies many tensors.
+            like = piece if piece.is_contiguous() else torch.empty_like(piece, device="meta")
+            words = self.buffer[offset : offset + piece.nbytes].view(piece.dtype)
+            self.views.append(words.as_strided(piece.shape, like.stride()))
+
+    def take(self, pieces: list[torch.Tensor]) -> None:
+        if self.on_host is not None:
+            self.buffer.zero_()
+        torch._foreach_copy_(self.views, pieces)
+        if self.on_host is not None:
+            self.on_host.copy_(self.buffer, non_blocking=True)
+            self.queue_checksum()
+
+    def queue_checksum(self) -> None:
+        self.checksum.fill_(_NOT_TAKEN)
+        self.checksum.copy_(self._sum(), non_blocking=True)
+
+    def give_back(self, pieces: list[torch.Tensor]) -> bool:
+        if self.on_host is not None:
+            self.buffer.copy_(self.on_host)
+        # If the GPU did not come as far as the checksum, it did not begin the step either.
+        if self.checksum.item() not in (self._sum().item(), _NOT_TAKEN):
+            # A store hit the copy, so the tensors themselves may still be as they were.
+            self.buffer.zero_()
+            torch._foreach_copy_(self.views, pieces)
+            return bool(self._sum().item() == self.checksum.item())
+        for piece, view in zip(pieces, self.views, strict=True):
+            # PyTorch refuses to write to an expanded tensor, whose elements share memory.
+            once = tuple(slice(None if stride else 1) for stride in piece.stride())
+            # Frozen weights may be in read-only memory.
+            if not _has_same_bits(piece, view):
+                piece[once].copy_(view[once])
+        return True
+
+    def _sum(self) -> torch.Tensor:
+        return self.buffer.view(torch.int64).sum()
+
+
+class Copy:
+    """Its memory is used again for as long as the tensors have the same shapes."""
+
+    def __init__(self, on_host: bool) -> None:
+        self._on_host = on_host
+        self._shapes: list[object] = []
+        self._chunks: list[_Chunk] = []
+
+    def take(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Queues the copying of dense tensors. The copy is good after `seal`."""
+        shapes: list[object] = [(it.shape, it.dtype, it.device) for it in tensors]
+        if shapes != self._shapes:
+            self._shapes, self._chunks = [], []
+            self._chunks = self._allocate(tensors)
+            self._shapes = shapes
+        self.take_same(tensors)
+
+    def take_same(self, tensors: Sequence[torch.Tensor]) -> None:
+        """`take`, for the very tensors that it had last."""
+        for chunk in self._chunks:
+            chunk.take(chunk.pieces(tensors))
+
+    def give_back(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Writes the values into `tensors`. Returns false if some are lost."""
+        return all(chunk.give_back(chunk.pieces(tensors)) for chunk in self._chunks)
+
+    def is_on_gpu(self) -> bool:
+        return any(it.device.type == "cuda" and it.on_host is None for it in self._chunks)
+
+    def _allocate(self, tensors: Sequence[torch.Tensor]) -> list[_Chunk]:
+        if not self._on_host:
+            with suppress(torch.OutOfMemoryError):
+                if _fits(_pack(tensors)):
+                    return _with_buffers(tensors, on_host=False)
+            self._on_host = True
+        return _with_buffers(tensors, on_host=True)
+
+
+def seal(copies: Sequence[Copy]) -> None:
+    """Waits for the copies. The GPU takes their checksums while the host begins the step."""
+    chunks = [chunk for copy in copies for chunk in copy._chunks]
+    gpus = {chunk.device for chunk in chunks if chunk.device.type == "cuda"}
+    events = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
+    for chunk in chunks:
+        if chunk.on_host is None:
+            chunk.queue_checksum()
+    for event in events:
+        event.synchronize()
+
+
+def _with_buffers(tensors: Sequence[torch.Tensor], on_host: bool) -> list[_Chunk]:
+    chunks = _pack(tensors)
+    shared: dict[torch.device, torch.Tensor] = {}
+    for chunk in sorted(chunks, key=lambda it: -it.size):
+        if on_host and chunk.device.type == "cuda":
+            if chunk.device not in shared:
+                shared[chunk.device] = _zeros(chunk.size, chunk.device)
+            chunk.attach(shared[chunk.device], tensors)
+            chunk.on_host = _host_memory((chunk.size,), torch.uint8, chunk.device)
+        else:
+            chunk.attach(_zeros(chunk.size, chunk.device), tensors)
+    return chunks
+
+
+def _has_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """As numbers, the two zeros are equal and a NaN is equal to nothing."""
+    if one.is_complex():
+        return _has_same_bits(one.real, other.real) and _has_same_bits(one.imag, other.imag)
+    words = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[one.element_size()]
+    return bool(torch.equal(one.resolve_neg().view(words), other.view(words)))
+
+
+def _zeros(size: int, device: torch.device) -> torch.Tensor:
+    return torch.zeros(size, dtype=torch.uint8, device=device)
+
+
+def _host_memory(shape: tuple[int, ...], dtype: torch.dtype, source: torch.device) -> torch.Tensor:
+    _forks.spare_children()
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=source.type == "cuda")
+
+
+def _pack(tensors: Sequence[torch.Tensor]) -> list[_Chunk]:
+    chunks: list[_Chunk] = []
+    latest: dict[object, _Chunk] = {}
+    for at, tensor in enumerate(tensors):
+        kind = tensor.device, tensor.dtype
+        for rows, size in _split(tensor):
+            if kind not in latest or latest[kind].size + size > _CHUNK_BYTES:
+                latest[kind] = _Chunk(tensor.device)
+                chunks.append(latest[kind])
+            latest[kind].places.append((at, rows, latest[kind].size))
+            latest[kind].size += -(-size // _ALIGNMENT) * _ALIGNMENT
+    return chunks
+
+
+def _split(tensor: torch.Tensor) -> Iterator[tuple[slice | None, int]]:
+    """The rows of each piece, and its size in bytes."""
+    if tensor.nbytes > _CHUNK_BYTES:
+        count = max(1, _CHUNK_BYTES // tensor[0].nbytes)
+        for start in range(0, len(tensor), count):
+            rows = slice(start, start + count)
+            yield rows, tensor[rows].nbytes
+    elif tensor.nbytes:
+        yield None, tensor.nbytes
+
+
+def _fits(chunks: list[_Chunk]) -> bool:
+    for device in {chunk.device for chunk in chunks if chunk.device.type == "cuda"}:
+        size = sum(chunk.size for chunk in chunks if chunk.device == device)
+        if size > _CHUNK_BYTES:
+            free, total = torch.cuda.mem_get_info(device)
+            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            if size > free + cached - _HEADROOM * total:
+                return False
+    return True
