@@ -57,6 +57,6 @@ def unload_ipython_extension(shell: Any) -> None:
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "triton":
-        return importlib.import_module(".triton", __name__)
+    if name in ("lightning", "torch", "transformers", "triton"):
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

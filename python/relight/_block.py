@@ -1,10 +1,12 @@
 """One run of a guarded block: the waits at its two ends, and who is told of lost work."""
 
+import importlib
 import itertools
 import sys
 import threading
 import time
 from contextvars import ContextVar
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from . import _interrupt, _recovery
@@ -39,6 +41,15 @@ def _runner() -> object:
         return threading.current_thread()
 
 
+def _training() -> ModuleType | None:
+    """What keeps optimizers from going on after a lost update, once the program has PyTorch."""
+    # PyTorch imports its compiler package last, and has had this scaler since 2.3.
+    torch: Any = sys.modules.get("torch")
+    if hasattr(torch, "compiler") and hasattr(torch.amp, "GradScaler"):
+        return importlib.import_module(".torch._lost_steps", __package__)
+    return None
+
+
 class Block:
     def __init__(self, timeout: float | None = None, precise: bool = False) -> None:
         self._timeout, self._precise = timeout, precise
@@ -60,6 +71,8 @@ class Block:
     def begin(self) -> None:
         """Waits for earlier work, so that its faults and its time are not laid on this block."""
         outer, self._has_begun = around(), True
+        if training := _training():
+            training.watch()
         self.open()
         try:
             if self._precise:
@@ -212,6 +225,8 @@ def recover(flags: int = 0) -> Report:
                 if block not in spared:
                     note = "Another thread or task recovered, which lost this block's work too."
                     block._loss = report, note
+            if training := _training():
+                training.note_recovery()
         return report
 
 
