@@ -1,0 +1,116 @@
+"""`isolated` and `batched`."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from typing import Any, TypeVar, cast
+
+from . import _batches, _calls, _streams
+from ._callers import Caller, TaskCaller, complete
+from ._calls import Call, Outcome
+from ._guard import checked_timeout
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def isolated(timeout: float | None = None) -> Callable[[_Function], _Function]:
+    """Decorates a function that is safe to run again, so that only a guilty call of it fails.
+
+    Calls run side by side, on threads or as coroutines. One that loses its work to another's fault
+    is run again unseen. The call that caused the fault raises `KernelFault`, or `KernelTimeout` if
+    one run of it waited for the GPU for `timeout` seconds.
+
+    A generator goes on after its last item. If it has the keyword-only parameter `sent`, it is
+    started again with the items so far in that. Otherwise it must give them again, unseen.
+
+    A call raises `Unavailable` during a storm of faults, and `RecoveryError` as a guard does.
+    """
+    limit = _checked(timeout, "isolated")
+
+    async def call(caller: Caller, work: Callable[[], Any]) -> Outcome:
+        __tracebackhide__ = True
+        await _calls.admit(caller)
+        return _calls.count(await Call(caller, limit).run(lambda _: work()))
+
+    def decorate(function: _Function) -> _Function:
+        def plain(*arguments: Any, **keywords: Any) -> Any:
+            __tracebackhide__ = True
+            work = functools.partial(function, *arguments, **keywords)
+            return complete(call(Caller(), work)).result()
+
+        async def awaited(*arguments: Any, **keywords: Any) -> Any:
+            __tracebackhide__ = True
+            work = functools.partial(function, *arguments, **keywords)
+            return (await call(TaskCaller(), work)).result()
+
+        def iterated(*arguments: Any, **keywords: Any) -> Iterator[Any]:
+            start = functools.partial(function, *arguments, **keywords)
+            yield from _streams.in_thread(start, _streams.resumes(function, keywords), limit)
+
+        async def iterated_in_task(*arguments: Any, **keywords: Any) -> AsyncIterator[Any]:
+            start = functools.partial(function, *arguments, **keywords)
+            items = _streams.in_task(start, _streams.resumes(function, keywords), limit)
+            async with contextlib.aclosing(items):
+                async for item in items:
+                    yield item
+
+        wrapper: Callable[..., Any] = plain
+        if _is_kind(inspect.isgeneratorfunction, function):
+            wrapper = iterated
+        elif _is_kind(inspect.isasyncgenfunction, function):
+            wrapper = iterated_in_task
+        elif _is_kind(inspect.iscoroutinefunction, function):
+            wrapper = awaited
+        return cast(_Function, functools.wraps(function, updated=())(wrapper))
+
+    return decorate
+
+
+def batched(timeout: float | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Like `isolated`, for a function that takes a batch and returns a result for each member.
+
+    The batch is the first argument, after any `self`: a list, a tensor, or anything else that can be
+    sliced. The call returns a list, in which a bad member has its exception in place of a result.
+    """
+    limit = _checked(timeout, "batched")
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("a batched function must return its results, and cannot yield them")
+        at = 1 if list(inspect.signature(function).parameters)[:1] in (["self"], ["cls"]) else 0
+
+        def call(caller: Caller, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+            batch = arguments[at] if len(arguments) > at else None
+            if isinstance(batch, Mapping) or not hasattr(batch, "__getitem__"):
+                raise TypeError(
+                    f"the batch is a {type(batch).__name__}; pass a list or a tensor of members, as "
+                    "the first argument and by position"
+                )
+
+            def run(part: Any) -> Any:
+                return function(*arguments[:at], part, *arguments[at + 1 :], **keywords)
+
+            return _batches.run(caller, limit, run, cast(Any, batch))
+
+        def plain(*arguments: Any, **keywords: Any) -> Any:
+            return complete(call(Caller(), arguments, keywords))
+
+        async def awaited(*arguments: Any, **keywords: Any) -> Any:
+            return await call(TaskCaller(), arguments, keywords)
+
+        wrapper = awaited if _is_kind(inspect.iscoroutinefunction, function) else plain
+        return functools.wraps(function, updated=())(wrapper)
+
+    return decorate
+
+
+def _checked(timeout: float | None, name: str) -> float | None:
+    if callable(timeout):
+        raise TypeError(f"relight.{name} needs parentheses; write @relight.{name}()")
+    return checked_timeout(timeout)
+
+
+def _is_kind(is_kind: Callable[[object], bool], function: Callable[..., Any]) -> bool:
+    """An object that can be called is of the kind of its `__call__`."""
+    return is_kind(function) or is_kind(type(function).__call__)
