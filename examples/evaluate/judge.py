@@ -1,5 +1,6 @@
 """The verdict on one candidate."""
 
+import contextlib
 import hashlib
 import importlib.machinery
 import os
@@ -58,6 +59,8 @@ def describe(error: BaseException) -> str:
 class Judge:
     def __init__(self, reference: Path, timeout: float, tolerance: float | None) -> None:
         self.path, self.timeout, self.tolerance = reference, timeout, tolerance
+        # The reference's own tensors and modules, which no candidate can write.
+        self.weights: list[Any] = []
         self.load_reference()
         self.with_reference(0, lambda arguments: self.reference.reference(*arguments))
 
@@ -71,14 +74,19 @@ class Judge:
         for name, value in vars(self.reference).items():
             if isinstance(value, torch.Tensor | torch.nn.Module):
                 try:
-                    relight.protect(**{name: value})
-                except (TypeError, ValueError):
-                    pass  # It is on the CPU, or is a view of another.
+                    self.weights.append(relight.torch.read_only(value, name))
+                except TypeError:
+                    pass  # It is on the CPU.
+                except ValueError as error:
+                    raise BadReference(f"{self.path} cannot be kept whole: {error}") from error
 
     def with_reference(self, seed: int, work: Callable[[Any], Any]) -> Any:
         """Gives `work` the inputs for this seed."""
         try:
-            with relight.guard(), torch.no_grad():
+            with contextlib.ExitStack() as lifted, relight.guard(), torch.no_grad():
+                # The reference may update its own buffers, as a batch norm does.
+                for weights in self.weights:
+                    lifted.enter_context(relight.torch.writable(weights))
                 torch.manual_seed(seed)
                 return work(self.reference.inputs())
         except Exception as error:
@@ -86,16 +94,11 @@ class Judge:
 
     def judge(self, path: Path) -> Result:
         try:
-            result = self.try_out(path)
+            return self.try_out(path)
         except relight.KernelTimeout as timeout:
-            result = Result(path.name, "hang", str(timeout))
+            return Result(path.name, "hang", str(timeout))
         except relight.KernelFault as fault:
-            result = Result(path.name, "fault", str(fault))
-        if changed := relight.changed():
-            self.load_reference()
-            if result.verdict == "right":
-                result.verdict, result.detail = "wrong", f"it wrote to {', '.join(changed)}"
-        return result
+            return Result(path.name, "fault", str(fault))
 
     def try_out(self, path: Path) -> Result:
         # New inputs each time, so that no right answer is lying in memory that is used again.
