@@ -1,10 +1,11 @@
 """One run of an isolated call within a guard, and whether a fault that it met was its own."""
 
 import contextlib
-import threading
+import enum
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from . import _block, _interrupt, _own_work
@@ -15,7 +16,29 @@ from ._health import breaker
 from ._report import Report
 from ._turns import Turn
 
+_KILLED = 702
+
 _current: ContextVar["Attempt | None"] = ContextVar("relight_attempt", default=None)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Those of the guards of a call's attempts."""
+
+    timeout: float | None
+    is_precise: bool = False
+    # Whether an attempt apart is precise in any case, so that a guilty call's error names its line.
+    is_precise_apart: bool = True
+
+
+class Guilt(enum.Enum):
+    """What is known of who caused a recovery."""
+
+    UNPROVEN = enum.auto()
+    # The attempt had the GPU to itself, but the culprit came from another thread or task. That may
+    # be a helper of its own, or a stranger.
+    DOUBTFUL = enum.auto()
+    PROVEN = enum.auto()
 
 
 def is_within_one() -> bool:
@@ -27,11 +50,12 @@ def is_within_one() -> bool:
 class Attempt:
     """It has no `turn` if it is part of another attempt."""
 
-    def __init__(self, caller: Caller, timeout: float | None, turn: Turn | None) -> None:
-        self._caller, self._timeout, self._turn = caller, timeout, turn
-        self._thread = threading.current_thread()
+    def __init__(self, caller: Caller, settings: Settings, turn: Turn | None) -> None:
+        self._caller, self._settings, self._turn = caller, settings, turn
         self._block: Block | None = None
-        self.is_running = self.has_run = self._has_expired = False
+        self._is_open = self.is_running = self.has_run = False
+        # Whether the work returned as usual after a recovery, as if it had caught the fault.
+        self._has_outlived_fault = False
         self.seconds = 0.0
         self.value: Any = None
         self.error: Exception | None = None
@@ -48,6 +72,7 @@ class Attempt:
             await self._caller.block_on(self._begin)
             before = _block.latest_recovery
             await self._do(work)
+            self._has_outlived_fault = self.error is None and _block.latest_recovery is not before
             await self._caller.block_on(self._end)
             if _block.latest_recovery is not before:
                 self.recovery = _block.latest_recovery
@@ -81,19 +106,18 @@ class Attempt:
 
     @_interrupt.uninterrupted
     def _begin(self) -> None:
-        block = Block(self._timeout)
-        block.begin()
-        self._block = block
+        settings, is_apart = self._settings, bool(self._turn and self._turn.is_apart)
+        is_precise = settings.is_precise or (is_apart and settings.is_precise_apart)
+        self._block = Block(settings.timeout, is_precise)
+        self._block.begin()
+        self._is_open = True
 
     @_interrupt.uninterrupted
     def _end(self, interruption: KeyboardInterrupt | None = None) -> None:
         __tracebackhide__ = True
-        block, self._block = self._block, None
-        if block:
-            try:
-                block.end(interruption or self.error)
-            finally:
-                self._has_expired = block.has_expired()
+        if self._block and self._is_open:
+            self._is_open = False
+            self._block.end(interruption or self.error)
 
     def _abandon(self, is_interrupted: bool) -> None:
         """Nobody wants the result, but its kernels may still fault, or need killing."""
@@ -111,13 +135,20 @@ class Attempt:
         if self._block:
             self._block.restart_limit()
 
-    def is_guilty(self) -> bool:
-        """Whether nothing but this attempt can have caused its `recovery`."""
-        if not (self.recovery and self._turn and self.has_run):
-            return False
-        if _block.is_for_interrupt(self.recovery):
-            return False
-        return self._turn.is_apart and not self._turn.has_company
+    def guilt(self) -> Guilt:
+        """Whether this attempt caused its `recovery`."""
+        recovery, block, turn = self.recovery, self._block, self._turn
+        if not (recovery and block and turn and self.has_run) or _block.is_for_interrupt(recovery):
+            return Guilt.UNPROVEN
+        is_own = block.has_launched(recovery)
+        if turn.is_apart and not turn.has_company:
+            return Guilt.DOUBTFUL if is_own is False else Guilt.PROVEN
+        if recovery.code == _KILLED:
+            # A timeout counts every thread's waits, and a kill may be for another call's timeout.
+            is_certain = turn.is_apart and block.has_expired()
+        else:
+            is_certain = recovery.culprit is not None and not self._has_outlived_fault
+        return Guilt.PROVEN if is_own and is_certain else Guilt.UNPROVEN
 
     def discard(self) -> None:
         """Frees the tensors that the attempt's frames hold, since a rerun needs the room."""

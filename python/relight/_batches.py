@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _calls
-from ._attempts import Attempt
+from ._attempts import Attempt, Settings
 from ._callers import Caller
 from ._calls import Call, Outcome, Suspicion
 from ._health import Unavailable, breaker
@@ -17,7 +17,7 @@ _PARTS = 16
 
 
 async def run(
-    caller: Caller, timeout: float | None, function: Callable[[Any], Any], batch: Sequence[Any]
+    caller: Caller, settings: Settings, function: Callable[[Any], Any], batch: Sequence[Any]
 ) -> list[Any]:
     """Each member's result, or the exception that it gets instead."""
     __tracebackhide__ = True
@@ -26,7 +26,7 @@ async def run(
         def work(_: Attempt) -> Any:
             return function(part)
 
-        call = Call(caller, timeout, suspicion, can_be_split=len(part) > 1)
+        call = Call(caller, settings, suspicion, can_be_split=len(part) > 1)
         if len(part) <= 1:
             return _results(await call.run(work), len(part))
         outcome = await call.attempt(work)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _attempts, _block, _interrupt, _own_work
-from ._attempts import Attempt
+from ._attempts import Attempt, Guilt, Settings
 from ._block import Block
 from ._callers import Caller
 from ._errors import KernelFault, KernelTimeout, RecoveryError
@@ -29,7 +29,7 @@ class Outcome:
 
     def result(self) -> Any:
         __tracebackhide__ = True
-        if self.error:
+        if self.error is not None:
             raise self.error
         return self.value
 
@@ -47,9 +47,16 @@ class Suspicion:
 async def admit(caller: Caller) -> None:
     """Raises if the breaker is open, or if the caller's own earlier work has been lost."""
     __tracebackhide__ = True
+    if not _attempts.is_within_one():
+        breaker.admit()
+    await check_earlier_work(caller)
+
+
+async def check_earlier_work(caller: Caller) -> None:
+    """An attempt forgets its thread's losses, so the caller must hear of them before it."""
+    __tracebackhide__ = True
     if _attempts.is_within_one():
         return
-    breaker.admit()
     try:
         if _own_work.is_unfinished():
             await caller.block_on(_await_earlier_work)
@@ -76,7 +83,7 @@ def count(outcome: Outcome) -> Outcome:
     if not _attempts.is_within_one():
         if outcome.is_blamed or isinstance(outcome.error, Unavailable):
             breaker.note_fault(outcome.is_blamed)
-        elif not outcome.error:
+        elif outcome.error is None:
             breaker.note_success()
     return outcome
 
@@ -87,13 +94,14 @@ class Call:
     def __init__(
         self,
         caller: Caller,
-        timeout: float | None,
+        settings: Settings,
         suspicion: Suspicion | None = None,
         can_be_split: bool = False,
     ) -> None:
-        self._caller, self._timeout, self._can_be_split = caller, timeout, can_be_split
+        self._caller, self._settings, self._can_be_split = caller, settings, can_be_split
         self.suspicion = suspicion
         self._reruns = self._reruns_apart = 0
+        self._was_doubtful = False
 
     async def run(self, work: Callable[[Attempt], Any]) -> Outcome:
         __tracebackhide__ = True
@@ -105,7 +113,7 @@ class Call:
         """Runs `work` once. None means that its outcome does not stand."""
         __tracebackhide__ = True
         turn = None if _attempts.is_within_one() else await self._take_turn()
-        attempt = Attempt(self._caller, self._timeout, turn)
+        attempt = Attempt(self._caller, self._settings, turn)
         await attempt.run(work)
         try:
             return self._rule_on(attempt)
@@ -124,7 +132,7 @@ class Call:
     def _patience(self) -> float:
         # A fault of the call's own should come again within about the time that it took.
         seconds = self.suspicion.seconds if self.suspicion else 0
-        return (1 << self._reruns_apart) + 2 * seconds + (self._timeout or 0)
+        return (1 << self._reruns_apart) + 2 * seconds + (self._settings.timeout or 0)
 
     async def _take_turn(self) -> Turn:
         if self._needs_turn_apart():
@@ -149,7 +157,9 @@ class Call:
         is_fault = isinstance(error, KernelFault | KernelTimeout)
         if not recovery:
             return Outcome(attempt.value, error)
-        if attempt.is_guilty():
+        guilt = attempt.guilt()
+        # A stranger is unlikely to fault in two of the call's turns, and a helper is sure to.
+        if guilt is Guilt.PROVEN or (guilt is Guilt.DOUBTFUL and self._was_doubtful):
             if self._can_be_split:
                 self.suspicion = Suspicion(recovery, attempt.seconds)
             else:
@@ -162,6 +172,7 @@ class Call:
             # A rerun would read spoilt tensors, or outlast the guard around the call.
             return Outcome(error=error if is_fault else KernelFault(str(recovery), recovery))
         attempt.discard()
+        self._was_doubtful |= guilt is Guilt.DOUBTFUL
         if self._reruns == RERUNS:
             return Outcome(error=lost_too_often(error))
         self._reruns += 1

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from . import _batches, _calls, _streams
+from ._attempts import Settings
 from ._callers import Caller, TaskCaller, complete
 from ._calls import Call, Outcome
 from ._guard import checked_timeout
@@ -14,30 +15,42 @@ from ._guard import checked_timeout
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def isolated(timeout: float | None = None) -> Callable[[_Function], _Function]:
+def isolated(
+    timeout: float | None = None, *, precise: bool = False
+) -> Callable[[_Function], _Function]:
     """Decorates a function that is safe to run again, so that only a guilty call of it fails.
 
     Calls run side by side, on threads or as coroutines. One that loses its work to another's fault
     is run again unseen. The call that caused the fault raises `KernelFault`, or `KernelTimeout` if
     one run of it waited for the GPU for `timeout` seconds.
 
+    Guilt is proved by a rerun apart from the others, which takes a second fault. With `precise`
+    every run is in precise mode, which slows launches, and one fault is enough if it has a culprit.
+
     A generator goes on after its last item. If it has the keyword-only parameter `sent`, it is
     started again with the items so far in that. Otherwise it must give them again, unseen.
 
     A call raises `Unavailable` during a storm of faults, and `RecoveryError` as a guard does.
     """
-    limit = _checked(timeout, "isolated")
+    settings = _checked(timeout, precise, "isolated")
 
     async def call(caller: Caller, work: Callable[[], Any]) -> Outcome:
         __tracebackhide__ = True
         await _calls.admit(caller)
-        return _calls.count(await Call(caller, limit).run(lambda _: work()))
+        return _calls.count(await Call(caller, settings).run(lambda _: work()))
 
     def decorate(function: _Function) -> _Function:
         def plain(*arguments: Any, **keywords: Any) -> Any:
             __tracebackhide__ = True
             work = functools.partial(function, *arguments, **keywords)
-            return complete(call(Caller(), work)).result()
+            result = complete(call(Caller(), work)).result()
+            if inspect.iscoroutine(result):
+                result.close()
+                raise TypeError(
+                    "the function returned a coroutine, whose work would not be isolated; decorate "
+                    "a function that is itself defined with `async def`"
+                )
+            return result
 
         async def awaited(*arguments: Any, **keywords: Any) -> Any:
             __tracebackhide__ = True
@@ -46,11 +59,11 @@ def isolated(timeout: float | None = None) -> Callable[[_Function], _Function]:
 
         def iterated(*arguments: Any, **keywords: Any) -> Iterator[Any]:
             start = functools.partial(function, *arguments, **keywords)
-            yield from _streams.in_thread(start, _streams.resumes(function, keywords), limit)
+            yield from _streams.in_thread(start, _streams.resumes(function, keywords), settings)
 
         async def iterated_in_task(*arguments: Any, **keywords: Any) -> AsyncIterator[Any]:
             start = functools.partial(function, *arguments, **keywords)
-            items = _streams.in_task(start, _streams.resumes(function, keywords), limit)
+            items = _streams.in_task(start, _streams.resumes(function, keywords), settings)
             async with contextlib.aclosing(items):
                 async for item in items:
                     yield item
@@ -67,13 +80,15 @@ def isolated(timeout: float | None = None) -> Callable[[_Function], _Function]:
     return decorate
 
 
-def batched(timeout: float | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def batched(
+    timeout: float | None = None, *, precise: bool = False
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Like `isolated`, for a function that takes a batch and returns a result for each member.
 
     The batch is the first argument, after any `self`: a list, a tensor, or anything else that can be
     sliced. The call returns a list, in which a bad member has its exception in place of a result.
     """
-    limit = _checked(timeout, "batched")
+    settings = _checked(timeout, precise, "batched")
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -91,7 +106,7 @@ def batched(timeout: float | None = None) -> Callable[[Callable[..., Any]], Call
             def run(part: Any) -> Any:
                 return function(*arguments[:at], part, *arguments[at + 1 :], **keywords)
 
-            return _batches.run(caller, limit, run, cast(Any, batch))
+            return _batches.run(caller, settings, run, cast(Any, batch))
 
         def plain(*arguments: Any, **keywords: Any) -> Any:
             return complete(call(Caller(), arguments, keywords))
@@ -105,10 +120,10 @@ def batched(timeout: float | None = None) -> Callable[[Callable[..., Any]], Call
     return decorate
 
 
-def _checked(timeout: float | None, name: str) -> float | None:
+def _checked(timeout: float | None, precise: bool, name: str) -> Settings:
     if callable(timeout):
         raise TypeError(f"relight.{name} needs parentheses; write @relight.{name}()")
-    return checked_timeout(timeout)
+    return Settings(checked_timeout(timeout), bool(precise))
 
 
 def _is_kind(is_kind: Callable[[object], bool], function: Callable[..., Any]) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
 
 from . import _block, _calls
-from ._attempts import Attempt
+from ._attempts import Attempt, Settings
 from ._callers import Caller, TaskCaller, complete
 from ._calls import Call
 from ._errors import Error
@@ -24,8 +24,8 @@ def resumes(function: Callable[..., Any], keywords: dict[str, Any]) -> bool:
     return takes_sent
 
 
-def in_thread(start: Callable[..., Any], resumes: bool, timeout: float | None) -> Iterator[Any]:
-    stream = _Stream(Caller(), start, resumes, timeout)
+def in_thread(start: Callable[..., Any], resumes: bool, settings: Settings) -> Iterator[Any]:
+    stream = _Stream(Caller(), start, resumes, settings)
     try:
         while (item := complete(stream.next())) is not _END:
             yield item
@@ -34,9 +34,9 @@ def in_thread(start: Callable[..., Any], resumes: bool, timeout: float | None) -
 
 
 async def in_task(
-    start: Callable[..., Any], resumes: bool, timeout: float | None
+    start: Callable[..., Any], resumes: bool, settings: Settings
 ) -> AsyncGenerator[Any, None]:
-    stream = _Stream(TaskCaller(), start, resumes, timeout)
+    stream = _Stream(TaskCaller(), start, resumes, settings)
     try:
         while (item := await stream.next()) is not _END:
             yield item
@@ -48,9 +48,9 @@ class _Stream:
     """Each item is the work of one call, so a slow reader holds nobody up."""
 
     def __init__(
-        self, caller: Caller, start: Callable[..., Any], resumes: bool, timeout: float | None
+        self, caller: Caller, start: Callable[..., Any], resumes: bool, settings: Settings
     ) -> None:
-        self._caller, self._start, self._resumes, self._timeout = caller, start, resumes, timeout
+        self._caller, self._start, self._resumes, self._settings = caller, start, resumes, settings
         self._sent: list[Any] = []
         self._source: Any = None
         # Whether the source's last item is the last that was sent.
@@ -59,11 +59,11 @@ class _Stream:
 
     async def next(self) -> Any:
         __tracebackhide__ = True
-        if not self._sent:
-            await _calls.admit(self._caller)
+        # The breaker refuses new streams, and lets those that have begun go on.
+        await (_calls.check_earlier_work if self._sent else _calls.admit)(self._caller)
         work = self._advance if self._caller.is_task else lambda it: complete(self._advance(it))
-        outcome = await Call(self._caller, self._timeout).run(work)
-        if outcome.error or outcome.value is _END:
+        outcome = await Call(self._caller, self._settings).run(work)
+        if outcome.error is not None or outcome.value is _END:
             return _calls.count(outcome).result()
         self._sent.append(outcome.value)
         self._is_in_step = True

@@ -9,7 +9,7 @@ import time
 from typing import Any, TypeVar
 
 from . import _block, _calls, _engine, _own_work, _turns
-from ._attempts import Attempt
+from ._attempts import Attempt, Settings
 from ._block import Block
 from ._callers import Caller, complete
 from ._calls import Call, Suspicion
@@ -47,7 +47,9 @@ class _Isolation:
     """Takes the place of the body of the manager's loop, and runs on the manager's thread."""
 
     def __init__(self, manager: Any, timeout: float | None) -> None:
-        self._manager, self._timeout = manager, timeout
+        self._manager = manager
+        # Precise mode would copy each graph that a suspect launches, while every request waits.
+        self._settings = Settings(timeout, is_precise_apart=False)
         self._engine: Engine
         self._is_attached = False
         # The latest recovery that the engine's state on the GPU was made after.
@@ -94,7 +96,7 @@ class _Isolation:
 
     def _step_beside_others(self, processor: Any, bootstrapping: bool) -> bool:
         """This waits for the GPU no more than the engine does, which may be a batch ahead."""
-        turn, block = _turns.take(), Block(self._timeout)
+        turn, block = _turns.take(), Block(self._settings.timeout)
         try:
             block.open()
             block.restart_limit()
@@ -129,11 +131,11 @@ class _Isolation:
     def _find_the_guilty(self, suspicion: Suspicion) -> None:
         """Runs the requests alone, each for a few tokens, until one of them faults."""
         suspects = self._engine.running()
-        if complete(Call(Caller(), self._timeout, suspicion).is_cleared()):
+        if complete(Call(Caller(), self._settings, suspicion).is_cleared()):
             return
         for request in suspects:
             breaker.note_rerun()
-            call = Call(Caller(), self._timeout, suspicion)
+            call = Call(Caller(), self._settings, suspicion)
             outcome = complete(call.run(functools.partial(self._try_alone, request)))
             if outcome.error and (outcome.is_blamed or isinstance(outcome.error, Unavailable)):
                 _calls.count(outcome)

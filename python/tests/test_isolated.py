@@ -59,6 +59,38 @@ def test_calls_run_side_by_side_and_only_the_guilty_one_fails(bad, error):
     assert after.state == "ready" and after.reruns - before.reruns >= 3
 
 
+def test_a_certain_culprit_is_blamed_at_once_and_any_guilty_call_has_its_line():
+    def bad():
+        runs.append(gpu.fault())
+
+    for precise, count in (False, 2), (True, 1):
+        runs = []
+        fault = pytest.raises(KernelFault, relight.isolated(precise=precise)(bad)).value
+        assert len(runs) == count and "bad" in [frame.name for frame in fault.culprit.stack]
+
+
+def test_the_culprit_tells_apart_calls_that_share_the_gpu():
+    runs, together = collections.Counter(), threading.Barrier(3, timeout=60)
+
+    @relight.isolated(precise=True)
+    def serve(number):
+        runs[number] += 1
+        if runs[number] == 1:
+            together.wait()
+            gpu.fault() if number == 1 else None
+            together.wait()
+        return echo(number)
+
+    assert outcomes(serve, 0, 1, 2) == [0, KernelFault, 2] and runs == {0: 2, 1: 1, 2: 2}
+
+
+def test_a_call_answers_for_its_helper_thread():
+    runs = []
+    serve = relight.isolated()(lambda: runs.append(outcomes(lambda _: gpu.fault(), None)))
+    pytest.raises(KernelFault, serve)
+    assert len(runs) == 3
+
+
 def test_a_busy_server_fails_exactly_its_bad_calls():
     @relight.isolated()
     def serve(number):
@@ -87,7 +119,7 @@ def test_other_exceptions_pass_with_no_rerun():
 
 
 def test_a_fault_from_outside_is_not_laid_on_a_lone_call():
-    faults = [gpu.fault]
+    faults = [gpu.fault] * 2
 
     @relight.isolated()
     def serve():
@@ -125,10 +157,11 @@ def test_a_call_whose_argument_was_lost_raises(is_recovered):
     assert serve(argument) == [6]
 
 
-def test_an_inner_guard_keeps_only_a_fault_of_its_own():
+@pytest.mark.parametrize("precise", [False, True])
+def test_an_inner_guard_keeps_only_a_fault_of_its_own(precise):
     runs, together = collections.Counter(), threading.Barrier(2, timeout=60)
 
-    @relight.isolated()
+    @relight.isolated(precise=precise)
     def judge(is_bad):
         runs[is_bad] += 1
         try:
@@ -295,6 +328,13 @@ def test_a_stream_starts_again_after_a_fault_between_its_items():
     first = next(stream)
     elsewhere(lambda: (caches[0].put(0, 99), gpu.synchronize(), gpu.fault()))
     assert [it["token"][0] for it in (first, *stream)] == [10, 11, 12]
+
+
+def test_a_stream_hides_no_loss_of_its_readers_own_work():
+    stream = relight.isolated()(lambda: (yield from range(3)))()
+    assert next(stream) == 0
+    gpu.fault()
+    assert pytest.raises(KernelFault, next, stream).value.earlier
 
 
 def test_a_stream_that_cannot_be_repeated_says_so():

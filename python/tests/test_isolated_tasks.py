@@ -32,8 +32,9 @@ def test_only_the_guilty_coroutine_fails(bad, error):
     assert asyncio.run(gathered(*map(serve, range(4)))) == [0, 1, error, 3]
 
 
-def test_a_busy_loop_fails_exactly_its_bad_calls():
-    @relight.isolated()
+@pytest.mark.parametrize("precise", [False, True])
+def test_a_busy_loop_fails_exactly_its_bad_calls(precise):
+    @relight.isolated(precise=precise)
     async def serve(number):
         out = gpu.Array([0])
         gpu.fault() if number % 8 == 5 else out.put(0, number)
@@ -133,6 +134,10 @@ def test_a_coroutine_can_catch_its_own_fault_and_use_threads():
         return await asyncio.to_thread(inner, 7)
 
     assert asyncio.run(serve()) == 7
+
+
+def test_a_coroutine_behind_a_plain_function_is_refused():
+    pytest.raises(TypeError, relight.isolated()(lambda: asyncio.sleep(0))).match("async def")
 
 
 def test_a_batched_coroutine_finds_its_bad_member():

@@ -59,21 +59,19 @@ def test_read_only_weights_keep_their_ties_and_outlast_stores():
     assert model.lm_head.weight is weight is model.get_input_embeddings().weight
     assert view.data_ptr() == weight.data_ptr() + 4
     for store in lambda: view.fill_(1), lambda: model.model.rotary_emb.inv_freq.fill_(1):
-        with pytest.raises(KernelFault) as caught, relight.guard():
+        with pytest.raises(KernelFault) as caught, relight.guard(precise=True):
             store()
         assert caught.value.report.whole == ("LlamaForCausalLM",)
-        assert "Fill" in caught.value.suspects[-1]
+        assert "Fill" in caught.value.culprit.kernel
         assert torch.equal(weight.cpu(), values) and generate(model, PROMPTS[0]) == expected
-    print(caught.value)
 
 
 def test_read_only_weights_cannot_be_loaded_over_by_mistake():
     layer = relight.torch.read_only(torch.nn.Linear(8, 8).cuda(), "layer")
     values = layer.weight.cpu()
     for device in "cpu", "cuda":
-        with pytest.raises(RuntimeError) as caught, relight.guard():
+        with pytest.raises(RuntimeError, match="invalid argument"), relight.guard():
             layer.load_state_dict(torch.nn.Linear(8, 8).to(device).state_dict())
-        print(device, type(caught.value), caught.value)
         assert torch.equal(layer.weight.cpu(), values)
 
 
@@ -126,9 +124,10 @@ def test_read_only_needs_no_second_copy_and_frees_its_memory(monkeypatch):
     assert in_use() <= before
 
 
-@pytest.mark.parametrize("own_streams", [False, True])
-def test_threads_that_generate_fail_exactly_the_bad_requests(own_streams):
-    @relight.isolated(timeout=4)
+@pytest.mark.parametrize("precise", [False, True], ids=["default", "precise"])
+@pytest.mark.parametrize("own_streams", [False, True], ids=["one_stream", "own_streams"])
+def test_threads_that_generate_fail_exactly_the_bad_requests(own_streams, precise):
+    @relight.isolated(timeout=4, precise=precise)
     def serve(prompt):
         with torch.cuda.stream(torch.cuda.Stream()) if own_streams else contextlib.nullcontext():
             return generate(model, prompt)
@@ -186,7 +185,6 @@ def test_the_engine_fails_exactly_the_bad_request(graphs):
         outputs = {it.request_id: it for it in (manager.get_result(timeout=30) for _ in prompts)}
     finally:
         manager.stop(hard_stop=True)
-    print(outputs[names[3]].error)
     assert [bool(outputs[name].error) for name in names] == [False, False, False, True, False]
     assert [outputs[name].generated_tokens for name in names] == [*expected[:3], [], expected[3]]
 
