@@ -166,34 +166,30 @@ async def worst_delay(
 
 
 async def measure(options: argparse.Namespace) -> None:
-    requests = make_requests(options.requests)
-    async with contextlib.AsyncExitStack() as servers:
-        ours, plain = await asyncio.gather(
-            *(
-                servers.enter_async_context(started(it, options.settings))
-                for it in ("with", "without")
+    requests, settings = make_requests(options.requests), options.settings
+    async with contextlib.AsyncExitStack() as old_server:
+        async with contextlib.AsyncExitStack() as our_server:
+            ours, plain = await asyncio.gather(
+                our_server.enter_async_context(started("with", settings)),
+                old_server.enter_async_context(started("without", settings)),
             )
-        )
-        # The first requests make the engine capture its graphs.
-        await asyncio.gather(ask_all(ours, requests[:16]), ask_all(plain, requests[:16]))
-        healthy = await ask_all(plain, requests)
-        await compare_throughput(ours, plain, options.rounds)
-        delay = await worst_delay(ours, requests, healthy)
-    print(f"a good request's worst delay: {delay:.2f} s", flush=True)
-
-    if options.restart:
-        start = time.perf_counter()
-        async with started("without", options.settings) as plain:
-            await ask(plain, (requests[0][0], 1))
-            restart = time.perf_counter() - start
-        print(f"a restart, to its first token: {restart:.1f} s, {restart / delay:.1f}x as long")
+            # The first requests make the engine capture its graphs.
+            await asyncio.gather(ask_all(ours, requests[:16]), ask_all(plain, requests[:16]))
+            healthy = await ask_all(plain, requests)
+            await compare_throughput(ours, plain, options.rounds)
+            delay = await worst_delay(ours, requests, healthy)
+        print(f"a good request's worst delay: {delay:.2f} s", flush=True)
+        killed_at = time.perf_counter()
+    async with started("without", settings) as plain:
+        await ask(plain, (requests[0][0], 1))
+        restart = time.perf_counter() - killed_at
+    print(f"a restart, from a kill to a first token: {restart:.1f} s, {restart / delay:.1f}x")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=120, help="among which bad ones are mixed")
+    parser.add_argument("--requests", type=int, default=60, help="among which bad ones are mixed")
     parser.add_argument("--rounds", type=int, default=5, help="of the healthy throughput")
-    parser.add_argument("--no-restart", dest="restart", action="store_false", help="leave that out")
     parser.add_argument("--settings", default="{}", help="for ContinuousBatchingConfig, as JSON")
     parser.add_argument("--serve", choices=("with", "without"), help=argparse.SUPPRESS)
     options = parser.parse_args()

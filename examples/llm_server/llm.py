@@ -27,12 +27,13 @@ def load(name: str | None) -> Any:
 
 
 def manager_of(model: Any, **settings: Any) -> Any:
-    """An engine that decodes greedily, and replays CUDA graphs."""
+    """An engine that decodes greedily, replays CUDA graphs, and prepares a batch ahead."""
     defaults = {
         "block_size": 32,
         "num_blocks": 512,
-        "max_batch_tokens": 256,
+        "max_batch_tokens": 128,
         "use_cuda_graph": True,
+        "use_async_batching": True,
         "q_padding_interval_size": 64,
         "kv_padding_interval_size": 1024,
     }

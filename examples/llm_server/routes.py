@@ -52,6 +52,9 @@ class Routes:
             handlers = self.manager.output_router.result_handlers
             if handlers.pop(name, None):
                 self.manager.cancel_request(name)
+            # The last tokens of dropped requests gather here.
+            while self.manager.get_result(timeout=0):
+                pass
 
     def parse(self, body: bytes) -> tuple[list[int], int]:
         """This lets tokens pass that the model does not have, so that a fault is easy to try."""
