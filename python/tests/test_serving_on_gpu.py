@@ -1,4 +1,4 @@
-"""What only a real GPU shows of read-only weights and isolated calls. It causes about 30 faults."""
+"""What only a real GPU shows of read-only weights and isolated calls. It causes about 25 faults."""
 
 import asyncio
 import contextlib
