@@ -38,8 +38,13 @@ macro_rules! memory_rows {
             Record cuMemHostGetDevicePointer_v2:
                 (found: Out<CUdeviceptr>, address: Pointer, flags: u32)
                 => pointers::get_device_address(call, found, address.0);
-            Device cuIpcGetMemHandle cuMemPoolExportPointer: (handle: Pointer, address: CUdeviceptr)
-                => pointers::share(call, address);
+
+            // Textures.
+            Device cuTexObjectCreate:
+                (made: Out<usize>, resource: In<CUDA_RESOURCE_DESC>,
+                    sampling: In<CUDA_TEXTURE_DESC>, view: Pointer)
+                => textures::create(call, made, resource, sampling);
+            Record cuTexObjectDestroy: (texture: usize) => textures::destroy(call, texture);
 
             // Pools.
             Device cuMemPoolCreate: (made: Out<CUmemoryPool>, properties: In<CUmemPoolProps>)
@@ -107,17 +112,28 @@ macro_rules! memory_rows {
                 => virtual_memory::set_access(call, span(start, bytes), changes.list(count));
             Device cuMemGetAllocationPropertiesFromHandle:
                 (properties: Out<CUmemAllocationProp>, handle: CUmemGenericAllocationHandle)
-                => virtual_memory::get_properties(call, properties, handle);
+                => virtual_memory::get_properties(properties, handle, |handle| real(properties,
+                    handle));
 
-            // Memory that is shared.
+            // Memory and events that are shared.
+            Device cuIpcGetMemHandle: (handle: Out<CUipcMemHandle>, address: CUdeviceptr)
+                => ipc::share_memory(call, handle, address);
+            Device cuIpcOpenMemHandle cuIpcOpenMemHandle_v2:
+                (made: Out<CUdeviceptr>, handle: CUipcMemHandle, flags: u32)
+                => ipc::open_memory(call, made, handle);
+            Record cuIpcCloseMemHandle: (address: CUdeviceptr) => ipc::close_memory(call, address);
+            Device cuIpcGetEventHandle: (handle: Out<CUipcEventHandle>, event: CUevent)
+                => ipc::share_event(call, handle, event);
+            Device cuIpcOpenEventHandle: (made: Out<CUevent>, handle: CUipcEventHandle)
+                => ipc::open_event(call, made, handle);
+            Device cuMemPoolExportPointer: (handle: Pointer, address: CUdeviceptr) => call.forward();
             Device cuMemExportToShareableHandle:
                 (exported: Pointer, handle: CUmemGenericAllocationHandle, kind: u32, flags: u64)
                 => virtual_memory::export(exported, handle, kind, |handle| real(exported, handle,
                     kind, flags));
             Device cuMemImportFromShareableHandle:
                 (made: Out<CUmemGenericAllocationHandle>, exported: Pointer, kind: u32)
-                => losses::make(call, "memory of another process", made, Key::Handle,
-                    Life::Process);
+                => virtual_memory::import(call, made, exported, kind);
             Device cuMemGetHandleForAddressRange:
                 (exported: Pointer, start: CUdeviceptr, bytes: usize, kind: u32, flags: u64)
                 => call.forward().map(|()| virtual_memory::disown(exported, kind));
@@ -125,15 +141,40 @@ macro_rules! memory_rows {
                 (exported: Pointer, pool: CUmemoryPool, kind: u32, flags: u64)
                 => losses::leave(call, "a pool that other processes use", pool).map(|()|
                     virtual_memory::disown(exported, kind));
+
+            // Multicast.
+            Device cuMulticastCreate: (made: Out<CUmemGenericAllocationHandle>, properties: Pointer)
+                => multicast::create(call, made, properties);
+            Device cuMulticastAddDevice: (object: CUmemGenericAllocationHandle, device: CUdevice)
+                => multicast::add_device(object, device, |object| real(object, device));
             Device cuMulticastBindMem:
-                (group: CUmemGenericAllocationHandle, at: usize,
+                (object: CUmemGenericAllocationHandle, at: usize,
                     handle: CUmemGenericAllocationHandle, offset: usize, bytes: usize, flags: u64)
-                => real(group, at, virtual_memory::drivers_handle(handle)?, offset, bytes, flags);
+                => multicast::bind_memory(
+                    Target { object, device: None, range: span(at, bytes), flags }, handle, offset,
+                    |object, handle| real(object, at, handle, offset, bytes, flags));
             Device cuMulticastBindMem_v2:
-                (group: CUmemGenericAllocationHandle, device: CUdevice, at: usize,
+                (object: CUmemGenericAllocationHandle, device: CUdevice, at: usize,
                     handle: CUmemGenericAllocationHandle, offset: usize, bytes: usize, flags: u64)
-                => real(group, device, at, virtual_memory::drivers_handle(handle)?, offset, bytes,
-                    flags);
+                => multicast::bind_memory(
+                    Target { object, device: Some(device), range: span(at, bytes), flags }, handle,
+                    offset, |object, handle| real(object, device, at, handle, offset, bytes, flags));
+            Device cuMulticastBindAddr:
+                (object: CUmemGenericAllocationHandle, at: usize, start: CUdeviceptr, bytes: usize,
+                    flags: u64)
+                => multicast::bind_address(
+                    Target { object, device: None, range: span(at, bytes), flags }, start,
+                    |object| real(object, at, start, bytes, flags));
+            Device cuMulticastBindAddr_v2:
+                (object: CUmemGenericAllocationHandle, device: CUdevice, at: usize,
+                    start: CUdeviceptr, bytes: usize, flags: u64)
+                => multicast::bind_address(
+                    Target { object, device: Some(device), range: span(at, bytes), flags }, start,
+                    |object| real(object, device, at, start, bytes, flags));
+            Record cuMulticastUnbind:
+                (object: CUmemGenericAllocationHandle, device: CUdevice, at: usize, bytes: usize)
+                => multicast::unbind(call, object, device, span(at, bytes), |object| real(object,
+                    device, at, bytes));
         ] }
     };
 }
