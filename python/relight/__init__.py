@@ -23,21 +23,29 @@ from ._culprit import Culprit
 from ._dropin import enable
 from ._errors import Error, KernelFault, KernelTimeout, RecoveryError
 from ._guard import guard, recover
+from ._health import Health, Unavailable, health, set_breaker
+from ._isolated import batched, isolated
 from ._protect import changed, protect, unprotect
 from ._report import Report
 
 __all__ = [
     "Culprit",
     "Error",
+    "Health",
     "KernelFault",
     "KernelTimeout",
     "RecoveryError",
     "Report",
+    "Unavailable",
+    "batched",
     "changed",
     "enable",
     "guard",
+    "health",
+    "isolated",
     "protect",
     "recover",
+    "set_breaker",
     "unprotect",
 ]
 
@@ -57,6 +65,6 @@ def unload_ipython_extension(shell: Any) -> None:
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("lightning", "torch", "transformers", "triton"):
+    if name in ("continuous_batching", "lightning", "torch", "transformers", "triton"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -25,6 +25,8 @@ _open: set["Block"] = set()
 _around: ContextVar[tuple["Block", ...]] = ContextVar("relight", default=())
 # Held from a recovery until the blocks that it concerns have been told.
 _recovering = threading.RLock()
+# The latest recovery from a fault. Isolated calls tell by it that one has come between two moments.
+latest_recovery: Report | None = None
 
 
 def around() -> list["Block"]:
@@ -95,6 +97,20 @@ class Block:
     def _start_limit(self) -> None:
         if self._timeout is not None:
             self._watch(max(1, round(self._timeout * 1e9)))
+
+    def restart_limit(self) -> None:
+        """Gives the block its whole time again, unless that has run out."""
+        if not library().relight_guard_has_killed(self._number):
+            self._start_limit()
+
+    def has_expired(self) -> bool:
+        return self._expiry is not None
+
+    def move_here(self) -> None:
+        """Makes a block that another thread has begun the running task's own."""
+        self.runner, self._thread = _runner(), threading.current_thread()
+        self._task = library().relight_guard_task()
+        _around.set((*(block for block in _around.get() if block in _open), self))
 
     def renew(self) -> None:
         """Gives a block that has run out its whole time again, once that has been reported."""
@@ -215,9 +231,11 @@ def _spared() -> list[Block]:
 
 def recover(flags: int = 0) -> Report:
     """Recovers, and tells the blocks of other threads and tasks, whose work it may have cost."""
+    global latest_recovery
     with _recovering:
         report = _recovery.run(flags)
         if report.code is not None:
+            latest_recovery = report
             spared = _spared()
             for block in _open.copy():
                 if library().relight_guard_has_killed(block._number):
@@ -228,6 +246,12 @@ def recover(flags: int = 0) -> Report:
             if training := _training():
                 training.note_recovery()
         return report
+
+
+def settled_recovery() -> Report | None:
+    """`latest_recovery`, once any recovery that is under way has ended."""
+    with _recovering:
+        return latest_recovery
 
 
 def is_for_interrupt(report: Report) -> bool:

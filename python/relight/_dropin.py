@@ -25,6 +25,8 @@ _FUNCTIONS = {
     "relight_guard_digest": (c_uint, c_void_p, c_size_t),
     "relight_guard_listen": (None,),
     "relight_guard_acknowledge": (None,),
+    "relight_guard_own_work": (c_uint64,),
+    "relight_guard_forget_losses": (None,),
     "relight_health": (c_uint,),
     "relight_report": (c_size_t, c_int, c_char_p, c_size_t),
 }

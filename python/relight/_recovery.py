@@ -3,7 +3,7 @@
 import ctypes
 import json
 
-from . import _jax, _protect
+from . import _jax, _protect, _regions
 from ._dropin import if_loaded, library
 from ._errors import RecoveryError
 from ._report import Report, make_report
@@ -21,17 +21,21 @@ def run(flags: int) -> Report:
     details, headline = json.loads(_report(_JSON)), _report(_TEXT).partition("\n")[0]
     changed = tensors = None
     if details["outcome"] == "recovered":
-        # The runtime keeps this thread's last error, and would blame the next launch for it.
-        for runtime in filter(None, map(if_loaded, _RUNTIMES)):
-            runtime.cudaGetLastError()
+        clear_last_error()
         changed = _protect.changed_after_recovery()
         tensors = _protect.locations() if details["blame"]["culprit"] else None
-    report = make_report(details, headline, changed, tensors)
+    report = make_report(details, headline, changed, tensors, _regions.whole())
     if has_failed:
         raise RecoveryError(str(report), report)
     if report.outcome == "recovered" and _jax.is_dead():
         raise RecoveryError(f"{_jax.DEAD}\n{report}", report)
     return report
+
+
+def clear_last_error() -> None:
+    """The runtime keeps this thread's last error, and would blame the next launch for it."""
+    for runtime in filter(None, map(if_loaded, _RUNTIMES)):
+        runtime.cudaGetLastError()
 
 
 def _report(form: int) -> str:

@@ -46,6 +46,8 @@ class Report:
     """The bundle in which the culprit's launch was saved, for `relight replay`."""
     changed: tuple[str, ...]
     """The protected tensors that have changed, or that could not be read."""
+    whole: tuple[str, ...] = ()
+    """The names of what is read-only, and so certainly unchanged."""
     seconds: float
     """How long the recovery took."""
     simulated: bool
@@ -63,6 +65,7 @@ def make_report(
     headline: str,
     changed: list[str] | None,
     tensors: Mapping[str, Span] | None = None,
+    whole: tuple[str, ...] = (),
 ) -> Report:
     """`changed` is None if no tensor was checked. `tensors` are the protected ones."""
     fault, blame = details["fault"] or {}, details["blame"]
@@ -77,6 +80,7 @@ def make_report(
         lines += _suspects(blame)
     if has_recovered:
         lines += _consequences(details, changed)
+        lines += [f"Read-only, and so certainly whole: {_list([*whole])}."] if whole else []
     elif details["outcome"] == "refused" and details["not_carried"]:
         lines.append("In Python, relight.recover(accept_loss=True) accepts the loss.")
     if blame["suspects"] and not blame["precise"]:
@@ -94,6 +98,7 @@ def make_report(
         assertion=assertion,
         incident=blame["incident"],
         changed=tuple(changed or ()),
+        whole=whole,
         seconds=_seconds(details),
         simulated=details["simulated"],
         details=details,

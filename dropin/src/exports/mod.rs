@@ -6,7 +6,7 @@
 //! - `profiler` looks after NVIDIA's profiling library.
 //! - `entry` has the driver's functions.
 //! - `interface` has the functions that relight adds.
-//! - `digest`, `guard` and `precise` serve the Python package.
+//! - `digest`, `guard`, `own_work` and `precise` serve the Python package.
 
 mod digest;
 mod dispatch;
@@ -15,6 +15,7 @@ mod guard;
 mod interface;
 mod loader;
 mod lookup;
+mod own_work;
 mod precise;
 mod profiler;
 mod redirect;

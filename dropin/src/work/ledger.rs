@@ -388,6 +388,15 @@ impl Ledger {
         of_queues.filter(|it| !it.1.is_idle()).collect()
     }
 
+    /// The ticket of the thread's latest work that nobody has seen finish.
+    pub fn latest_unfinished_of(&self, thread: usize) -> Option<Ticket> {
+        let latest = self.queues.values().filter_map(|queue| {
+            let &(_, ticket) = queue.authors.iter().find(|author| author.0 == thread)?;
+            (ticket > queue.finished).then_some(ticket)
+        });
+        latest.max()
+    }
+
     pub fn forget_event(&mut self, event: usize) {
         self.to_time.remove(&event);
         if let Some(Event { span: Span::Stream(stream, ticket), .. }) = self.events.remove(&event) {

@@ -197,6 +197,14 @@ impl Notices {
         same.for_each(|lost| lost.is_reported = true);
     }
 
+    /// Notes that the thread depends on nothing that has been lost so far.
+    pub fn excuse(&mut self, thread: usize) {
+        if self.latest > 0 {
+            let listener = self.listeners.entry(thread).or_default();
+            (listener.owed, listener.informed_at) = (None, self.latest);
+        }
+    }
+
     /// Notes that `asker` has recorded `event` behind `span`. If a wait for that would have failed,
     /// so does one for the event.
     pub fn record_event(&mut self, ledger: &Ledger, asker: Asker, event: usize, span: Span) {

@@ -1,5 +1,6 @@
-"""PyTorch training in which a GPU fault costs at most one batch. docs/training.md describes it."""
+"""relight for PyTorch: see docs/training.md for transactions, and docs/serving.md for weights."""
 
+from ._read_only import read_only, writable
 from ._transaction import transaction
 
-__all__ = ["transaction"]
+__all__ = ["read_only", "transaction", "writable"]
