@@ -62,27 +62,40 @@ def test_a_child_of_a_program_that_enables_it_has_the_drop_in(python):
     assert python(program) == "True"
 
 
-def test_a_recovery_says_when_jax_is_dead(python):
+@pytest.mark.parametrize("seen", ["never", "in a launch", "in a wait"])
+def test_a_recovery_fails_just_when_jax_is_dead(python, seen):
     pytest.importorskip("jax")
     if gpu.is_simulated():
         pytest.skip("JAX needs a GPU")
-    program = """
-        import gpu, relight
+    program = f"""
+        import contextlib, gpu, relight
         relight.enable()
         import jax
-        array = jax.numpy.ones(4)
-        print(int(array.sum()))
+        matrix = jax.numpy.ones((8192, 8192))
+        square = jax.jit(lambda it: it @ it / 8192)
+        square(matrix).block_until_ready()
         gpu.bind()
-        gpu.fault()
-        print(relight.recover().outcome, int(array.sum()))
+        with contextlib.suppress(RuntimeError):
+            result = matrix
+            for _ in range(20 * ({seen!r} == "in a wait")):
+                result = square(result)
+            gpu.fault()
+            if {seen!r} == "in a launch":
+                result = square(result)
+            result.block_until_ready()
         try:
-            with relight.guard():
-                gpu.fault()
-                (array * 3).block_until_ready()
+            is_told = relight.recover().outcome != "recovered"
         except relight.RecoveryError as error:
-            print("JAX has seen the fault" in str(error))
+            is_told = "JAX has seen the fault" in str(error)
+        try:
+            works = float(square(matrix)[0, 0]) == 1
+        except (RuntimeError, ValueError):
+            works = False
+        print(is_told, works)
     """
-    assert python(program, XLA_PYTHON_CLIENT_PREALLOCATE="false") == "4\nrecovered 4\nTrue"
+    outcome = python(program, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    print(outcome)
+    assert outcome == "False True" or (outcome == "True False" and seen != "never")
 
 
 def test_the_command_leaves_signals_and_the_status_to_the_program():

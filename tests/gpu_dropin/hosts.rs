@@ -45,7 +45,7 @@ const TESTS: &[(&str, &str, &str)] = &[
            "$RELIGHT" replay saved/* | tee found
            grep -q 'thread: \[40, 0, 0\]' found; grep -q 'culprit.cu:5' found"#,
     ),
-    ("core_dumps_by_request", "nvcc", "$BUILD_STATE; run ./state dumps_by_request"),
+    ("settings_for_core_dumps", "nvcc", "$BUILD_STATE; run ./state dump_settings"),
     ("textures", "nvcc", "$BUILD_STATE; run ./state textures"),
     ("values_that_streams_write", "nvcc", "$BUILD_STATE; run ./state values"),
     ("a_green_context", "nvcc", "$BUILD_STATE; run ./state green_context"),

@@ -10,16 +10,16 @@ use crate::locks::{Lock, Rank};
 use relight::Code;
 use relight_sys::hash::WordMap;
 
-/// A call that sets how cores are dumped, for the process or for the current context. `set` makes
-/// it with another value and length.
+/// A call that sets how cores are dumped in the current context. `set` makes it with
+/// another value and length.
 ///
 /// # Safety
 /// The value and its length must be the call's.
 pub unsafe fn set_for_dumps(
     call: &Call,
-    life: Life,
     which: u32,
-    (value, length): (Pointer, Out<usize>),
+    value: Pointer,
+    length: Out<usize>,
     set: impl Fn(Pointer, Out<usize>) -> Outcome + Send + Sync + 'static,
 ) -> Outcome {
     // Without a value, the call only asks for the length.
@@ -31,7 +31,9 @@ pub unsafe fn set_for_dumps(
     let length = copy.len();
     // The length of a file's name need not count its end.
     copy.push(0);
-    objects::set(call, 0, life, [which, 0], move |_| set(copy[..].pass(), (&mut { length }).pass()))
+    objects::set(call, 0, Life::Context, [which, 0], move |_| {
+        set(copy[..].pass(), (&mut { length }).pass())
+    })
 }
 
 /// How often the driver had been restarted when it made each description of a GPU's resources. No

@@ -43,6 +43,11 @@ pub fn assertion() -> Option<Assertion> {
     HEARD.lock().assertions.first().cloned()
 }
 
+/// Whether an assertion would be heard, and none has been.
+pub fn is_awaited() -> bool {
+    matches!(BINDING.get(), Some(Some(_))) && HEARD.lock().assertions.is_empty()
+}
+
 pub fn clear() {
     HEARD.lock().assertions.clear();
 }
@@ -95,6 +100,8 @@ struct Binding {
     slots: Vec<usize>,
 }
 
+static BINDING: OnceLock<Option<Binding>> = OnceLock::new();
+
 fn prepare(copy: &'static Restartable) -> Option<Binding> {
     // SAFETY: the loader relies as well on nobody writing into the driver's file.
     let data = unsafe { memmap2::Mmap::map(&std::fs::File::open(copy.path()).ok()?) };
@@ -116,7 +123,6 @@ fn prepare(copy: &'static Restartable) -> Option<Binding> {
 /// Must follow the driver's load and each restart, before any thread is in it. If it does not work,
 /// the driver prints as usual, and reports have no assertion.
 pub fn listen(copy: &'static Restartable) {
-    static BINDING: OnceLock<Option<Binding>> = OnceLock::new();
     let Some(Binding { stream, slots }) = BINDING.get_or_init(|| prepare(copy)) else { return };
     let (variable, page) = (std::ptr::from_ref(stream) as usize, rustix::param::page_size());
     for &slot in slots {

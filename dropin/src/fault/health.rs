@@ -13,6 +13,9 @@ use std::time::{Duration, Instant};
 /// Longer than the driver has been seen to take to report any fault.
 const DUMP_PATIENCE: Duration = Duration::from_secs(2);
 
+/// How long the text of an assertion may come after its code.
+const PRINT_PATIENCE: Duration = Duration::from_millis(500);
+
 pub fn may_be_sticky(code: Code) -> bool {
     let is_about_handles = [Code::CONTEXT_IS_DESTROYED, Code::DEINITIALIZED, Code::NOT_SUPPORTED];
     !matches!(code.class(), Class::NotAnError | Class::CallerMistake | Class::Retryable)
@@ -31,16 +34,26 @@ pub fn probe(noticed_by: &str) -> Outcome {
     };
     match answer {
         Err(Failure { code, .. }) if may_be_sticky(code) => {
-            if code == Code::ASSERT && printing::assertion().is_none() {
-                // The driver prints an assertion only in a wait, which now returns at once.
-                // SAFETY: it has no arguments.
-                let _ = unsafe { cu!(cuCtxSynchronize()) };
+            if code == Code::ASSERT {
+                await_assertion();
             }
             state::latch(Fault::new(Cause::Sticky, code, noticed_by));
             suspects::announce();
             answer
         }
         _ => Ok(()),
+    }
+}
+
+/// Any call can give an assertion's code before its text has been printed. CUDA promises the text
+/// after a wait, which now returns at once, and another thread may be on its way to print it.
+#[cold]
+fn await_assertion() {
+    let start = Instant::now();
+    while printing::is_awaited() && !state::has(state::CUT) && start.elapsed() < PRINT_PATIENCE {
+        // SAFETY: null is the default stream.
+        let _ = unsafe { [cu_on_host!(cuCtxSynchronize()), cu_on_host!(cuStreamSynchronize(0))] };
+        std::thread::sleep(Duration::from_micros(200));
     }
 }
 

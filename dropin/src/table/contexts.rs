@@ -15,11 +15,8 @@ macro_rules! context_rows {
                 contexts::init(call)
             };
             Device cuCoredumpSetAttribute: (which: u32, value: Pointer, length: Out<usize>)
-                => settings::set_for_dumps(call, Life::Context, which, (value, length), move |value,
-                    length| real(which, value, length));
-            Device cuCoredumpSetAttributeGlobal: (which: u32, value: Pointer, length: Out<usize>)
-                => settings::set_for_dumps(call, Life::Process, which, (value, length), move |value,
-                    length| real(which, value, length));
+                => settings::set_for_dumps(call, which, value, length, move |value, length|
+                    real(which, value, length));
             Query cuDeviceGetAttribute: (value: Out<i32>, which: u32, device: CUdevice)
                 => call.forward_to_host();
 

@@ -54,8 +54,9 @@ macro_rules! not_carried_rows {
                 cuParamSetf cuParamSeti cuParamSetv:
                 (function: CUfunction)
                 => losses::leave(call, "a CUDA 3 launch's state", function);
-            Device cuCoredumpRegisterCompleteCallback cuCoredumpRegisterStartCallback: ()
-                => losses::leave(call, "a callback for core dumps", 0);
+            Device cuCoredumpRegisterCompleteCallback cuCoredumpRegisterStartCallback
+                cuCoredumpSetAttributeGlobal: ()
+                => losses::leave(call, "a global setting or a callback for core dumps", 0);
             Device cuCtxAttach cuCtxDetach cuEGLApiInit
                 cuEGLStreamConsumerAcquireFrame cuEGLStreamConsumerConnect
                 cuEGLStreamConsumerConnectWithFlags cuEGLStreamConsumerDisconnect

@@ -96,19 +96,15 @@ static void dumps() {
     }
 }
 
-// The same, where the program itself asks for the dumps.
-static void dumps_by_request() {
-    std::string file = "dump";
-    bool is_on = true;
-    int flags = CU_COREDUMP_SKIP_GLOBAL_MEMORY | CU_COREDUMP_SKIP_ABORT;
-    const auto set = [](CUcoredumpSettings which, void *value, size_t bytes) {
-        OK(cuCoredumpSetAttribute(which, value, &bytes));
-    };
+static void dump_settings() {
+    std::string file = "a dump", found(1024, '\0');
+    size_t bytes = file.size() + 1;
     OK(cudaFree(nullptr));
-    set(CU_COREDUMP_FILE, file.data(), file.size() + 1);
-    set(CU_COREDUMP_GENERATION_FLAGS, &flags, sizeof flags);
-    set(CU_COREDUMP_ENABLE_ON_EXCEPTION, &is_on, sizeof is_on);
-    dumps();
+    OK(cuCoredumpSetAttribute(CU_COREDUMP_FILE, file.data(), &bytes));
+    fault_and_recover();
+    bytes = found.size();
+    OK(cuCoredumpGetAttribute(CU_COREDUMP_FILE, found.data(), &bytes));
+    EXPECT(file == found.data(), true);
 }
 
 __global__ void fetch(int *out, cudaTextureObject_t texture) { *out = tex1Dfetch<int>(texture, 0); }
@@ -168,7 +164,7 @@ static void green_context() {
 int main(int, char **arguments) {
     const std::pair<std::string, void (*)()> tests[] = {
         {"variables", variables}, {"graphs", graphs}, {"dumps", dumps},
-        {"dumps_by_request", dumps_by_request}, {"textures", textures}, {"values", values},
+        {"dump_settings", dump_settings}, {"textures", textures}, {"values", values},
         {"green_context", green_context}};
     for (const auto &[name, test] : tests) {
         if (name == arguments[1]) {
