@@ -1,4 +1,4 @@
-"""A plain guard around a training step. On a GPU this causes 7 faults."""
+"""A plain guard around a training step. On a GPU this causes 8 faults."""
 
 import copy
 
@@ -48,11 +48,11 @@ def guarded(loop):
     return relight.guard()(loop.step)
 
 
-@pytest.mark.parametrize("trained", [0, 2], ids=["made", "advanced"])
-def test_an_optimizer_that_lost_an_update_refuses_until_it_is_loaded(trained):
+@pytest.mark.parametrize(("trained", "fused"), [(0, True), (2, False)], ids=["made", "advanced"])
+def test_an_optimizer_that_lost_an_update_refuses_until_it_is_loaded(trained, fused):
     batches = [*loader(4)]
-    expected = Loop(fused=True).train(batches)
-    loop = Loop(fused=True)
+    expected = Loop(fused=fused).train(batches)
+    loop = Loop(fused=fused)
     loop.train(batches[:trained], guarded(loop))
     saved = copy.deepcopy([it.state_dict() for it in loop.parts])
     state = training.random_state()
@@ -67,6 +67,21 @@ def test_an_optimizer_that_lost_an_update_refuses_until_it_is_loaded(trained):
     if IS_REAL:
         torch.cuda.set_rng_state(state[1])
     assert loop.train(batches[trained:], guarded(loop)) == expected
+
+
+@pytest.mark.skipif(not IS_REAL, reason="it needs a GPU")
+def test_a_fused_optimizer_whose_update_never_began_goes_on():
+    weights = torch.nn.Parameter(torch.ones(8, device="cuda"))
+    optimizer = torch.optim.AdamW([weights], fused=True)
+    weights.grad = torch.ones_like(weights)
+    relight.guard()(optimizer.step)()
+    before = weights.tolist()
+    with pytest.raises(relight.KernelFault), relight.guard():
+        late_fault()
+        optimizer.step()
+    assert weights.tolist() == before
+    optimizer.step()
+    assert optimizer.state[weights]["step"].item() == 2
 
 
 def test_an_update_that_finished_before_the_fault_is_trusted():

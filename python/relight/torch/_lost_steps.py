@@ -28,6 +28,9 @@ class _Updates:
 
     marker: Marker | None = None
     is_in_doubt: bool = False
+    # How many values its state had after the latest update, and the marker when that last grew.
+    size: int = 0
+    grown_at: int = 0
 
 
 _optimizers: "WeakKeyDictionary[torch.optim.Optimizer, _Updates]" = WeakKeyDictionary()
@@ -62,9 +65,24 @@ def note_recovery() -> None:
             except RuntimeError:
                 # Another thread has faulted already. The next recovery reads the marker.
                 return
-            has_lost_state = reached != marker.queued and any(optimizer.state.values())
+            was_made = reached >= updates.grown_at and updates.size == _size_of(optimizer)
+            has_lost_state = reached != marker.queued and not (was_made and _stood_still(optimizer))
             updates.is_in_doubt |= reached % 2 == 1 or has_lost_state
             updates.marker = None
+
+
+def _size_of(optimizer: torch.optim.Optimizer) -> int:
+    return sum(map(len, optimizer.state.values()))
+
+
+def _stood_still(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether an update that the GPU never began has left its state as it was.
+
+    That holds for PyTorch's fused optimizers and for SGD, which count nothing on the host.
+    """
+    values = [value for state in optimizer.state.values() for value in state.values()]
+    is_pytorchs = type(optimizer).__module__.startswith("torch.optim.")
+    return not values or (is_pytorchs and all(getattr(it, "is_cuda", False) for it in values))
 
 
 def check(optimizer: torch.optim.Optimizer) -> None:
@@ -120,7 +138,8 @@ def _begin_update(optimizer: torch.optim.Optimizer) -> None:
     check(optimizer)
     if (gpu := _gpu_of(optimizer)) and not is_capturing():
         updates = _updates_of(optimizer)
-        updates.marker = updates.marker or Marker(gpu)
+        if not updates.marker:
+            updates.marker, updates.size, updates.grown_at = Marker(gpu), _size_of(optimizer), 0
         if updates.marker.queued % 2 == 0:
             updates.marker.advance()
 
@@ -150,6 +169,8 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     updates = _optimizers.get(optimizer)
     if updates and updates.marker and updates.marker.queued % 2 == 1:
         updates.marker.advance()
+        if (size := _size_of(optimizer)) != updates.size:
+            updates.size, updates.grown_at = size, updates.marker.queued
 
 
 def _watched(scale: Callable[..., Any]) -> Callable[..., Any]:
