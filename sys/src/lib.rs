@@ -28,6 +28,9 @@ pub use load_error::LoadError;
 #[cfg(all(private_copies, feature = "restart"))]
 #[doc(hidden)]
 pub use private::restart;
+#[cfg(private_copies)]
+#[doc(hidden)]
+pub use private::signals;
 pub use search::{DRIVER_VARIABLE, Origin};
 pub use source::{CopyError, DURABLE_ADDRESSES, PrivateCopy, Retirement, Source};
 

@@ -164,3 +164,16 @@ pub fn a_forked_child_gets_the_usual_error_and_holds_no_device() {
     assert_in_fork(in_child);
     kit.assert_works();
 }
+
+/// A restart cancels those threads, and would cancel a handler that was running on one.
+pub fn no_thread_of_the_driver_takes_the_programs_signals() {
+    Kit::in_primary().assert_works();
+    let takes_ctrl_c = |thread: std::fs::DirEntry| {
+        let status = std::fs::read_to_string(thread.path().join("status")).ok()?;
+        let blocked = status.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap();
+        Some(u64::from_str_radix(blocked.trim(), 16).unwrap() & 1 << (libc::SIGINT - 1) == 0)
+    };
+    let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+    let taking: Vec<_> = threads.filter_map(takes_ctrl_c).collect();
+    assert!(taking[0] && taking.len() > 1 && !taking[1..].contains(&true), "{taking:?}");
+}

@@ -40,6 +40,7 @@ pub const TESTS: &[Test] = tests![
     other_threads::a_thread_that_waits_for_the_lost_work_of_another_is_told_once,
     other_threads::threads_that_keep_calling_get_a_right_value_or_an_error,
     other_threads::of_threads_that_recover_at_once_one_does_it,
+    other_threads::no_thread_of_the_driver_takes_the_programs_signals,
     other_threads::a_forked_child_gets_the_usual_error_and_holds_no_device,
     variables::what_a_kernel_wrote_is_kept_however_the_program_saw_it_finish,
     variables::what_a_copy_or_a_fill_wrote_is_kept_without_any_wait,

@@ -7,11 +7,12 @@ use super::record::{self, Fate, Id, Kind, Loss, Making, Recipe};
 use crate::driver::api::{self, tagged};
 use crate::driver::types::Argument;
 use crate::driver::{Failure, Outcome, contexts};
-use crate::gate::{signals, strays};
+use crate::gate::strays;
 use relight::{Class, Code};
 use relight_sys::hash::WordSet;
 use relight_sys::lock;
 use relight_sys::restart::heap::{self, Tag};
+use relight_sys::signals;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 

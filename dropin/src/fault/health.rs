@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 const DUMP_PATIENCE: Duration = Duration::from_secs(2);
 
 /// How long the text of an assertion may come after its code.
-const PRINT_PATIENCE: Duration = Duration::from_millis(500);
+const PRINT_PATIENCE: Duration = Duration::from_millis(100);
 
 pub fn may_be_sticky(code: Code) -> bool {
     let is_about_handles = [Code::CONTEXT_IS_DESTROYED, Code::DEINITIALIZED, Code::NOT_SUPPORTED];

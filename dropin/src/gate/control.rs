@@ -2,11 +2,11 @@
 
 use super::barrier;
 use super::passage::QUEUE;
-use super::signals::{self, Blocked};
 use super::threads::{self, Local};
 use crate::driver::state::{self, CLOSED, FENCED};
 use crate::locks::{Guard, Lock, Rank};
 use relight_sys::restart::heap;
+use relight_sys::signals::{self, Blocked};
 use std::time::{Duration, Instant};
 
 pub struct Control<'a> {

@@ -2,7 +2,6 @@
 //!
 //! - `barrier` runs a memory barrier on every thread.
 //! - `protocol` is how a thread goes in and out, and how the gate closes.
-//! - `signals` keeps signal handlers off threads on which they must not run.
 //! - `threads` is what is known of each thread.
 //! - `passage` takes a call through the gate.
 //! - `control` is the right to kill or to recover.
@@ -14,6 +13,5 @@ pub mod control;
 pub mod passage;
 mod processors;
 pub mod protocol;
-pub mod signals;
 pub mod strays;
 pub mod threads;

@@ -1,11 +1,11 @@
 //! What the drop-in knows of each thread that calls it.
 
 use super::protocol::Mark;
-use super::signals;
 use crate::driver::state::{self, FORKED};
 use crate::driver::{Outcome, contexts};
 use crate::locks::{Lock, Rank};
 use relight_sys::hash::WordMap;
+use relight_sys::signals;
 use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::ops::Range;

@@ -5,6 +5,7 @@
 //! - `image`, `starter` and `load` get a second instance of it mapped, with its imports rebound
 //!   before any of its code runs.
 //! - `symbols` looks functions up past a preloaded layer.
+//! - `signals` keeps signal handlers off threads on which they must not run.
 //! - `hooks` lists the rebound imports. Each copy gets its own set, so attribution is exact.
 //! - `holdings` is one copy's record, kept by `descriptors`, `mappings`, `heap`, `threads`,
 //!   `keys` and `libraries`.
@@ -22,6 +23,7 @@ mod load;
 mod mappings;
 #[cfg(feature = "restart")]
 pub mod restart;
+pub mod signals;
 mod starter;
 mod symbols;
 mod threads;

@@ -61,6 +61,9 @@ impl Threads {
                 libc::pthread_attr_setdetachstate(joinable, libc::PTHREAD_CREATE_JOINABLE);
             }
             let attributes = joinable.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+            // The thread may be cancelled at any time, which would take a handler of the program's
+            // with it, and so lose the signal.
+            let _blocked = super::signals::block_all();
             let result = libc::pthread_create(id, attributes, start, argument);
             if result == 0 {
                 let detached = state == libc::PTHREAD_CREATE_DETACHED;
