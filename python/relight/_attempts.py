@@ -13,6 +13,7 @@ from ._block import Block
 from ._callers import Caller
 from ._errors import KernelFault, KernelTimeout, RecoveryError
 from ._health import breaker
+from ._inputs import Inputs
 from ._report import Report
 from ._turns import Turn
 
@@ -50,8 +51,8 @@ def is_within_one() -> bool:
 class Attempt:
     """It has no `turn` if it is part of another attempt."""
 
-    def __init__(self, caller: Caller, settings: Settings, turn: Turn | None) -> None:
-        self._caller, self._settings, self._turn = caller, settings, turn
+    def __init__(self, caller: Caller, settings: Settings, turn: Turn | None, inputs: Inputs) -> None:
+        self._caller, self._settings, self._turn, self._inputs = caller, settings, turn, inputs
         self._block: Block | None = None
         self._is_open = self.is_running = self.has_run = False
         # Whether the work returned as usual after a recovery, as if it had caught the fault.
@@ -89,15 +90,19 @@ class Attempt:
         __tracebackhide__ = True
         if self._turn:
             _own_work.forget_losses()
+            self._inputs.check_arguments()
+        if self._inputs.are_spoilt:
+            return
         if self._caller.is_task and self._block:
             self._block.move_here()
         self.is_running = self.has_run = True
         outer, start = _current.get(), time.monotonic()
         _current.set(self)
         try:
-            self.value = work(self)
+            with self._inputs.in_use():
+                self.value = work(self)
             if self._caller.is_task:
-                self.value = await _own_work.set_aside(self.value)
+                self.value = await _own_work.set_aside(self.value, self._inputs)
         except Exception as error:  # noqa: BLE001 - the call raises it, unless it is run again.
             self.value, self.error = None, error
         finally:

@@ -10,6 +10,7 @@ from ._attempts import Attempt, Settings
 from ._callers import Caller
 from ._calls import Call, Outcome, Suspicion
 from ._health import Unavailable, breaker
+from ._inputs import Inputs
 
 # A recovery costs far more than most runs do. So a batch is split into many parts and not into
 # two, which would take a fault for each halving.
@@ -17,7 +18,7 @@ _PARTS = 16
 
 
 async def run(
-    caller: Caller, settings: Settings, function: Callable[[Any], Any], batch: Sequence[Any]
+    caller: Caller, settings: Settings, inputs: Inputs, function: Callable[[Any], Any], batch: Sequence[Any]
 ) -> list[Any]:
     """Each member's result, or the exception that it gets instead."""
     __tracebackhide__ = True
@@ -26,7 +27,7 @@ async def run(
         def work(_: Attempt) -> Any:
             return function(part)
 
-        call = Call(caller, settings, suspicion, can_be_split=len(part) > 1)
+        call = Call(caller, settings, inputs, suspicion, can_be_split=len(part) > 1)
         if len(part) <= 1:
             return _results(await call.run(work), len(part))
         outcome = await call.attempt(work)

@@ -10,6 +10,7 @@ from ._block import Block
 from ._callers import Caller
 from ._errors import KernelFault, KernelTimeout, RecoveryError
 from ._health import Unavailable, breaker
+from ._inputs import Inputs
 from ._report import Report
 from ._turns import Turn
 
@@ -95,11 +96,12 @@ class Call:
         self,
         caller: Caller,
         settings: Settings,
+        inputs: Inputs,
         suspicion: Suspicion | None = None,
         can_be_split: bool = False,
     ) -> None:
         self._caller, self._settings, self._can_be_split = caller, settings, can_be_split
-        self.suspicion = suspicion
+        self._inputs, self.suspicion = inputs, suspicion
         self._reruns = self._reruns_apart = 0
         self._was_doubtful = False
 
@@ -113,7 +115,7 @@ class Call:
         """Runs `work` once. None means that its outcome does not stand."""
         __tracebackhide__ = True
         turn = None if _attempts.is_within_one() else await self._take_turn()
-        attempt = Attempt(self._caller, self._settings, turn)
+        attempt = Attempt(self._caller, self._settings, turn, self._inputs)
         await attempt.run(work)
         try:
             return self._rule_on(attempt)
@@ -155,6 +157,8 @@ class Call:
         global _explained
         recovery, error = attempt.recovery, attempt.error
         is_fault = isinstance(error, KernelFault | KernelTimeout)
+        if self._inputs.are_spoilt:
+            return Outcome(error=self._inputs.error())
         if not recovery:
             return Outcome(attempt.value, error)
         guilt = attempt.guilt()

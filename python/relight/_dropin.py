@@ -27,11 +27,17 @@ _FUNCTIONS = {
     "relight_guard_acknowledge": (None,),
     "relight_guard_own_work": (c_uint64,),
     "relight_guard_forget_losses": (None,),
+    "relight_guard_expect_isolated": (None,),
+    "relight_guard_isolate": (c_bool, c_bool),
+    "relight_guard_has_used_spoilt": (c_bool,),
+    "relight_guard_has_spoilt": (c_bool,),
+    "relight_guard_is_spoilt": (c_bool, c_size_t, c_size_t),
     "relight_health": (c_uint,),
     "relight_report": (c_size_t, c_int, c_char_p, c_size_t),
 }
 
 _library: ctypes.CDLL | None = None
+_expects_isolated = False
 
 
 def enable() -> None:
@@ -52,7 +58,19 @@ def library() -> ctypes.CDLL:
     if _library is None:
         # The drop-in has the driver's soname, so whoever asks for that later gets the drop-in.
         _library = _declare(if_loaded("libcuda.so.1") or _load())
+        if _expects_isolated:
+            _library.relight_guard_expect_isolated()
     return _library
+
+
+def expect_isolated() -> None:
+    """Tells the drop-in that the program has an isolated function, once the drop-in is loaded."""
+    global _expects_isolated
+    _expects_isolated = True
+    # Under `relight run` it is at work before this package has called it.
+    found = if_loaded("libcuda.so.1")
+    if found and hasattr(found, "relight_guard_expect_isolated"):
+        found.relight_guard_expect_isolated()
 
 
 def if_loaded(soname: str) -> ctypes.CDLL | None:

@@ -6,11 +6,12 @@ import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
-from . import _batches, _calls, _streams
+from . import _batches, _calls, _dropin, _streams
 from ._attempts import Settings
 from ._callers import Caller, TaskCaller, complete
 from ._calls import Call, Outcome
 from ._guard import checked_timeout
+from ._inputs import Inputs
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -34,10 +35,11 @@ def isolated(
     """
     settings = _checked(timeout, precise, "isolated")
 
-    async def call(caller: Caller, work: Callable[[], Any]) -> Outcome:
+    async def call(caller: Caller, work: functools.partial[Any]) -> Outcome:
         __tracebackhide__ = True
         await _calls.admit(caller)
-        return _calls.count(await Call(caller, settings).run(lambda _: work()))
+        inputs = Inputs((work.args, work.keywords))
+        return _calls.count(await Call(caller, settings, inputs).run(lambda _: work()))
 
     def decorate(function: _Function) -> _Function:
         def plain(*arguments: Any, **keywords: Any) -> Any:
@@ -106,7 +108,7 @@ def batched(
             def run(part: Any) -> Any:
                 return function(*arguments[:at], part, *arguments[at + 1 :], **keywords)
 
-            return _batches.run(caller, settings, run, cast(Any, batch))
+            return _batches.run(caller, settings, Inputs((arguments, keywords)), run, cast(Any, batch))
 
         def plain(*arguments: Any, **keywords: Any) -> Any:
             return complete(call(Caller(), arguments, keywords))
@@ -123,6 +125,7 @@ def batched(
 def _checked(timeout: float | None, precise: bool, name: str) -> Settings:
     if callable(timeout):
         raise TypeError(f"relight.{name} needs parentheses; write @relight.{name}()")
+    _dropin.expect_isolated()
     return Settings(checked_timeout(timeout), bool(precise))
 
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from . import _block, _recovery
 from ._dropin import library
+from ._inputs import Inputs
 from ._report import Report
 
 _Result = TypeVar("_Result")
@@ -54,14 +55,15 @@ def forget_losses() -> None:
 
 
 @types.coroutine
-def set_aside(awaitable: Awaitable[_Result]) -> Generator[Any, Any, _Result]:
+def set_aside(awaitable: Awaitable[_Result], inputs: Inputs) -> Generator[Any, Any, _Result]:
     """Awaits it, and notes after each of its steps that the thread's latest work is isolated."""
     steps = awaitable.__await__()
     resume: Any = steps.send
     value: Any = None
     while True:
         try:
-            awaited = resume(value)
+            with inputs.in_use():
+                awaited = resume(value)
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
         finally:

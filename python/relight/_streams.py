@@ -1,6 +1,7 @@
 """Isolated generators, which go on after a fault from the last item that they gave."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from ._attempts import Attempt, Settings
 from ._callers import Caller, TaskCaller, complete
 from ._calls import Call
 from ._errors import Error
+from ._inputs import Inputs
 from ._report import Report
 
 _END = object()
@@ -24,7 +26,7 @@ def resumes(function: Callable[..., Any], keywords: dict[str, Any]) -> bool:
     return takes_sent
 
 
-def in_thread(start: Callable[..., Any], resumes: bool, settings: Settings) -> Iterator[Any]:
+def in_thread(start: functools.partial[Any], resumes: bool, settings: Settings) -> Iterator[Any]:
     stream = _Stream(Caller(), start, resumes, settings)
     try:
         while (item := complete(stream.next())) is not _END:
@@ -34,7 +36,7 @@ def in_thread(start: Callable[..., Any], resumes: bool, settings: Settings) -> I
 
 
 async def in_task(
-    start: Callable[..., Any], resumes: bool, settings: Settings
+    start: functools.partial[Any], resumes: bool, settings: Settings
 ) -> AsyncGenerator[Any, None]:
     stream = _Stream(TaskCaller(), start, resumes, settings)
     try:
@@ -48,9 +50,10 @@ class _Stream:
     """Each item is the work of one call, so a slow reader holds nobody up."""
 
     def __init__(
-        self, caller: Caller, start: Callable[..., Any], resumes: bool, settings: Settings
+        self, caller: Caller, start: functools.partial[Any], resumes: bool, settings: Settings
     ) -> None:
         self._caller, self._start, self._resumes, self._settings = caller, start, resumes, settings
+        self._inputs = Inputs((start.args, start.keywords))
         self._sent: list[Any] = []
         self._source: Any = None
         # Whether the source's last item is the last that was sent.
@@ -62,7 +65,7 @@ class _Stream:
         # The breaker refuses new streams, and lets those that have begun go on.
         await (_calls.check_earlier_work if self._sent else _calls.admit)(self._caller)
         work = self._advance if self._caller.is_task else lambda it: complete(self._advance(it))
-        outcome = await Call(self._caller, self._settings).run(work)
+        outcome = await Call(self._caller, self._settings, self._inputs).run(work)
         if outcome.error is not None or outcome.value is _END:
             return _calls.count(outcome).result()
         self._sent.append(outcome.value)

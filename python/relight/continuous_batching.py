@@ -17,6 +17,7 @@ from ._engine import Engine
 from ._errors import Error, KernelFault, KernelTimeout, RecoveryError
 from ._guard import checked_timeout
 from ._health import Unavailable, breaker
+from ._inputs import Inputs
 from ._report import Report
 
 __all__ = ["isolate"]
@@ -131,13 +132,15 @@ class _Isolation:
     def _find_the_guilty(self, suspicion: Suspicion) -> None:
         """Runs the requests alone, each for a few tokens, until one of them faults."""
         suspects = self._engine.running()
-        if complete(Call(Caller(), self._settings, suspicion).is_cleared()):
+        if complete(Call(Caller(), self._settings, Inputs(), suspicion).is_cleared()):
             return
         for request in suspects:
             breaker.note_rerun()
-            call = Call(Caller(), self._settings, suspicion)
+            inputs = Inputs()
+            call = Call(Caller(), self._settings, inputs, suspicion)
             outcome = complete(call.run(functools.partial(self._try_alone, request)))
-            if outcome.error and (outcome.is_blamed or isinstance(outcome.error, Unavailable)):
+            is_its_own = outcome.is_blamed or inputs.are_spoilt
+            if outcome.error and (is_its_own or isinstance(outcome.error, Unavailable)):
                 _calls.count(outcome)
                 self._engine.requeue()
                 self._engine.fail(request, outcome.error)

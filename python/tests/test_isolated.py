@@ -157,6 +157,64 @@ def test_a_call_whose_argument_was_lost_raises(is_recovered):
     assert serve(argument) == [6]
 
 
+def lose_work_on(*arrays):
+    """Queues a store into each behind a fault, and waits for nothing."""
+    gpu.fault()
+    for array in arrays:
+        array.put(0, 5)
+
+
+def is_lost_input(future):
+    fault = future.exception()
+    return isinstance(fault, KernelFault) and fault.earlier and "another thread" in str(fault)
+
+
+@pytest.mark.parametrize("is_told", [False, True])
+def test_each_call_whose_argument_another_thread_lost_raises(is_told):
+    serve = relight.isolated()(lambda request: request["input"].read())
+    whole, *lost = (gpu.Array([7]) for _ in range(4))
+    gpu.synchronize()
+    with ThreadPoolExecutor(1) as author, ThreadPoolExecutor(1) as server:
+        server.submit(gpu.bind).result()
+        author.submit(lose_work_on, *lost).result()
+        if is_told:
+            assert isinstance(author.submit(gpu.synchronize).exception(), gpu.CudaError)
+        assert all(is_lost_input(server.submit(serve, {"input": it})) for it in lost)
+        assert server.submit(serve, {"input": whole}).result() == [7]
+        if not is_told:
+            assert is_lost_input(server.submit(serve, {"input": lost[0]}))
+            # An author that never waits is told as it goes on.
+            assert isinstance(author.submit(lost[0].put, 0, 6).exception(), gpu.CudaError)
+        author.submit(lost[0].put, 0, 6).result()
+        assert server.submit(serve, {"input": lost[0]}).result() == [6]
+
+
+def test_batches_streams_and_closures_notice_another_threads_loss():
+    def items(array):
+        yield array.read()
+
+    calls = [
+        lambda it: relight.batched()(lambda arrays: [it.read() for it in arrays])([it]),
+        lambda it: list(relight.isolated()(items)(it)),
+        lambda it: relight.isolated()(lambda: it.read())(),
+    ]
+    relight.isolated()
+    lost = [gpu.Array([7]) for _ in calls]
+    gpu.synchronize()
+    with ThreadPoolExecutor(1) as author, ThreadPoolExecutor(1) as server:
+        server.submit(gpu.bind).result()
+        author.submit(lose_work_on, *lost).result()
+        assert all(is_lost_input(server.submit(*it)) for it in zip(calls, lost, strict=True))
+
+
+def test_a_result_that_was_seen_to_finish_is_not_lost():
+    serve, argument = relight.isolated()(lambda it: it.read()), gpu.Array([0])
+    with ThreadPoolExecutor(1) as author:
+        author.submit(relight.guard()(argument.put), 0, 5).result()
+        author.submit(gpu.fault).result()
+        assert serve(argument) == [5]
+
+
 @pytest.mark.parametrize("precise", [False, True])
 def test_an_inner_guard_keeps_only_a_fault_of_its_own(precise):
     runs, together = collections.Counter(), threading.Barrier(2, timeout=60)

@@ -124,6 +124,26 @@ def test_a_task_whose_argument_was_lost_raises():
     assert asyncio.run(main()) == ([KernelFault], [0])
 
 
+def test_a_task_that_uses_what_another_thread_lost_raises():
+    @relight.isolated()
+    async def serve(argument=None):
+        await asyncio.sleep(0)
+        return (argument or shared).read()
+
+    def lose_work():
+        gpu.fault()
+        passed.put(0, 5)
+        shared.put(0, 5)
+
+    async def main():
+        await asyncio.to_thread(lose_work)
+        return await gathered(serve(passed), serve())
+
+    passed, shared = gpu.Array([0]), gpu.Array([0])
+    gpu.synchronize()
+    assert asyncio.run(main()) == [KernelFault, KernelFault]
+
+
 def test_a_coroutine_can_catch_its_own_fault_and_use_threads():
     inner = relight.isolated()(echo)
 

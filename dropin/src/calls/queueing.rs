@@ -11,6 +11,7 @@ use crate::work::ledger::Added;
 use crate::work::notices::Question;
 use crate::work::tracker;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// What the host learns when `stream` shows it this memory.
 pub fn question_of(stream: Stream, reads: &[Range<usize>]) -> Question<'_> {
@@ -45,6 +46,11 @@ pub fn queue_by(
     if captures::is_capturing(effect.stream) {
         return call.forward().map(|()| None);
     }
+    // A thread that computes arguments for isolated calls may never wait, so it is told here.
+    if call.local.shared.has_spoilt.load(Relaxed) {
+        call.local.shared.has_spoilt.store(false, Relaxed);
+        tracker::tell(call.local, Question::Own)?;
+    }
     if !effect.reads.is_empty() {
         prepare_to_show(call, effect)?;
     }
@@ -76,7 +82,12 @@ fn pass_on(
 ) -> Outcome<Added> {
     let author = tracker::author(call.local);
     forward()?;
-    Ok(tracker::lock().ledger.add(effect, author, changes_variables))
+    let mut tracker = tracker::lock();
+    let added = tracker.ledger.add(effect, author, changes_variables);
+    if tracker.spoilt.is_wanted {
+        tracker.follow_memory(call.local, effect, added.ticket);
+    }
+    Ok(added)
 }
 
 #[inline(never)]

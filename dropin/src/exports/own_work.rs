@@ -1,7 +1,8 @@
-//! What the Python package's isolated calls ask about their thread's work. Like the functions of
-//! `guard`, these are no part of the interface. Neither of them waits.
+//! What the Python package's isolated calls ask about work outside them. Like the functions of
+//! `guard`, these are no part of the interface. None of them waits.
 
 use crate::driver::state::{self, FORKED};
+use crate::driver::types::span;
 use crate::gate::threads;
 use crate::work::notices::{Asker, Question};
 use crate::work::tracker::{self, Tracker};
@@ -14,7 +15,7 @@ extern "C" fn relight_guard_own_work() -> u64 {
         return 0;
     }
     let thread = threads::with_local(|local| local.shared.number);
-    let Tracker { ledger, notices } = &*tracker::lock();
+    let Tracker { ledger, notices, .. } = &*tracker::lock();
     if notices.find(ledger, Asker { thread, is_helper: false }, Question::Own).is_some() {
         return u64::MAX;
     }
@@ -28,4 +29,41 @@ extern "C" fn relight_guard_forget_losses() {
         let thread = threads::with_local(|local| local.shared.number);
         tracker::lock().notices.excuse(thread);
     }
+}
+
+/// Says that the program has an isolated function, so that outside work must be followed.
+#[unsafe(no_mangle)]
+extern "C" fn relight_guard_expect_isolated() {
+    if !state::has(FORKED) && !std::mem::replace(&mut tracker::lock().spoilt.is_wanted, true) {
+        threads::expect_company();
+    }
+}
+
+/// Says whether this thread's work is an isolated call's from now on, and returns whether it was.
+#[unsafe(no_mangle)]
+extern "C" fn relight_guard_isolate(is_isolated: bool) -> bool {
+    threads::with_local(|local| local.is_isolated.replace(is_isolated))
+}
+
+/// Whether this thread's isolated work has used spoilt memory since this was last asked.
+#[unsafe(no_mangle)]
+extern "C" fn relight_guard_has_used_spoilt() -> bool {
+    threads::with_local(|local| local.has_used_spoilt.take())
+}
+
+/// Whether any memory is spoilt.
+#[unsafe(no_mangle)]
+extern "C" fn relight_guard_has_spoilt() -> bool {
+    !state::has(FORKED) && !tracker::lock().spoilt.is_empty()
+}
+
+/// Whether another thread has lost work that may have written some of these bytes.
+#[unsafe(no_mangle)]
+extern "C" fn relight_guard_is_spoilt(address: usize, length: usize) -> bool {
+    if state::has(FORKED) {
+        return false;
+    }
+    let thread = threads::with_local(|local| local.shared.number);
+    let Tracker { notices, spoilt, .. } = &mut *tracker::lock();
+    spoilt.is_in(notices, thread, &span(address, length))
 }

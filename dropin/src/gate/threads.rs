@@ -25,6 +25,8 @@ pub struct Thread {
     pub entry: AtomicUsize,
     /// Whether that call does nothing but wait for the GPU.
     pub is_waiting: AtomicBool,
+    /// Whether it has lost work outside isolated calls, and has queued nothing since.
+    pub has_spoilt: AtomicBool,
 }
 
 impl Thread {
@@ -66,6 +68,9 @@ pub struct Local {
     pub contexts: RefCell<Vec<usize>>,
     pub capture_mode: Cell<u32>,
     pub is_in_callback: Cell<bool>,
+    /// Whether it is running an isolated call, and whether that has used spoilt memory.
+    pub is_isolated: Cell<bool>,
+    pub has_used_spoilt: Cell<bool>,
     pub launched: RefCell<Launched>,
     pub report: RefCell<Option<relight::dropin::Report>>,
 }
@@ -120,6 +125,11 @@ pub fn is_alone() -> bool {
     LIVE.load(Relaxed) == 1
 }
 
+/// Keeps every thread from counting as alone, since others will come for the results of its work.
+pub fn expect_company() {
+    LIVE.fetch_add(1, Relaxed);
+}
+
 /// The number of each of `threads` that is within a call, with what tells that call from its others.
 pub fn present_calls(threads: &[Arc<Thread>]) -> impl Iterator<Item = (usize, u64)> {
     threads.iter().filter_map(|thread| Some((thread.number, thread.mark.call()?)))
@@ -146,7 +156,7 @@ fn register() -> *const Local {
     let mut name = [0; 16];
     // SAFETY: a thread's name has 16 bytes at most.
     unsafe { libc::prctl(libc::PR_GET_NAME, &mut name) };
-    let shared = Arc::new(Thread { number, name, mark, entry: 0.into(), is_waiting: false.into() });
+    let shared = Arc::new(Thread { number, name, mark, entry: 0.into(), is_waiting: false.into(), has_spoilt: false.into() });
     // In a forked child, a thread that no longer exists may hold the lock.
     if !state::has(FORKED) {
         THREADS.lock().push(shared.clone());
@@ -158,6 +168,8 @@ fn register() -> *const Local {
         contexts: RefCell::default(),
         capture_mode: Cell::new(0),
         is_in_callback: Cell::new(false),
+        is_isolated: Cell::new(false),
+        has_used_spoilt: Cell::new(false),
         launched: RefCell::default(),
         report: RefCell::default(),
     }));

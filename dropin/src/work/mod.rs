@@ -6,8 +6,9 @@
 //! - `board` is the memory in which markers land, and `trail` one stream's work among its markers.
 //! - `ledger` has what nobody has seen finish.
 //! - `notices` decides who is told of lost work.
+//! - `spoilt` is the memory that isolated calls must not take for computed.
 //! - `frameworks` recognises the parts of a framework that ask on behalf of nobody.
-//! - `tracker` holds the ledger and the notices for the process.
+//! - `tracker` holds those for the process.
 //! - `callbacks` runs the program's host callbacks.
 //! - `model` tries the interleavings of work, waits and a recovery.
 
@@ -20,5 +21,6 @@ pub mod ledger;
 #[cfg(test)]
 mod model;
 pub mod notices;
+pub mod spoilt;
 pub mod tracker;
 pub mod trail;

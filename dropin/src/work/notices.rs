@@ -128,7 +128,8 @@ impl Notices {
         self.listeners.values_mut().for_each(|listener| listener.knows_of_fault = false);
     }
 
-    fn owed_to(&self, thread: usize) -> Option<Loss> {
+    /// The loss of the thread's own work, if it has yet to hear of one.
+    pub(super) fn owed_to(&self, thread: usize) -> Option<Loss> {
         self.listeners.get(&thread)?.owed
     }
 

@@ -1,19 +1,22 @@
 //! The ledger and the notices of this process, under one lock.
 
-use super::effect::{Span, Stream};
+use super::effect::{Effect, Span, Stream, Ticket};
 use super::frameworks;
 use super::ledger::{self, Author, Ledger};
 use super::notices::{Asker, Notices, Question, Threads};
+use super::spoilt::Spoilt;
 use super::trail;
 use crate::driver::Outcome;
 use crate::gate::threads::{self, Local};
 use crate::locks::{Guard, Lock, Rank};
 use relight::Code;
+use std::sync::atomic::Ordering::Relaxed;
 
 #[derive(Default)]
 pub struct Tracker {
     pub ledger: Ledger,
     pub notices: Notices,
+    pub spoilt: Spoilt,
 }
 
 #[inline]
@@ -37,7 +40,7 @@ fn asker(local: &Local) -> Asker {
 #[inline]
 pub fn tell(local: &Local, question: Question<'_>) -> Outcome {
     let found = {
-        let Tracker { ledger, notices } = &*lock();
+        let Tracker { ledger, notices, .. } = &*lock();
         notices.find(ledger, asker(local), question)
     };
     let is_about_event = matches!(question, Question::Event(_));
@@ -58,6 +61,23 @@ impl Tracker {
         let (live, next_number) = (ledger::live_threads(), threads::next_number());
         let threads = Threads { recovering: local.shared.number, live, next_number };
         self.notices.lose(&mut self.ledger, code, &threads);
+        self.spoilt.lose(&self.ledger);
+        for thread in threads::all() {
+            thread.has_spoilt.store(self.spoilt.has_any_of(thread.number), Relaxed);
+        }
+    }
+
+    /// Follows the memory of work that has just been queued, for the sake of isolated calls.
+    #[inline(never)]
+    pub fn follow_memory(&mut self, local: &Local, effect: &Effect<'_>, ticket: Ticket) {
+        let Tracker { ledger, notices, spoilt } = self;
+        let (Asker { thread, is_helper }, is_isolated) = (asker(local), local.is_isolated.get());
+        if !is_isolated && !is_helper {
+            spoilt.add(ledger, effect, ticket, thread);
+        }
+        if !spoilt.is_empty() && spoilt.name(notices, effect, is_isolated) {
+            local.has_used_spoilt.set(true);
+        }
     }
 
     pub fn record_event(
@@ -78,11 +98,13 @@ impl Tracker {
     }
 
     pub fn forget_stream(&mut self, stream: Stream) {
+        self.spoilt.forget_stream(&self.ledger, stream);
         self.ledger.forget_stream(stream);
         self.notices.forget_stream(stream);
     }
 
     pub fn forget_context(&mut self, context: usize) {
+        self.spoilt.forget_context(&self.ledger, context);
         self.ledger.forget_context(context);
         self.notices.forget_context(context);
     }
