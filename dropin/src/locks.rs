@@ -22,6 +22,7 @@ pub enum Rank {
     Tools,
     Suspects,
     Graphs,
+    Arrays,
     Record,
     Memory,
     Ledger,

@@ -87,7 +87,7 @@ pub struct CUDA_MEMCPY3D_BATCH_OP {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CUDA_MEM_ALLOC_NODE_PARAMS {
-    pub poolProps: [usize; 11],
+    pub poolProps: crate::types::CUmemPoolProps,
     pub accessDescs: usize,
     pub accessDescCount: usize,
     pub bytesize: usize,
@@ -133,7 +133,54 @@ pub struct CUDA_TEXTURE_DESC {
     pub words: [c_uint; 26],
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CUDA_RESOURCE_VIEW_DESC {
+    pub words: [u64; 14],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CUDA_ARRAY_DESCRIPTOR {
+    pub Width: usize,
+    pub Height: usize,
+    pub Format: c_uint,
+    pub NumChannels: c_uint,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CUDA_ARRAY3D_DESCRIPTOR {
+    pub Width: usize,
+    pub Height: usize,
+    pub Depth: usize,
+    pub Format: c_uint,
+    pub NumChannels: c_uint,
+    pub Flags: c_uint,
+}
+
+/// Some of a GPU's multiprocessors. It is only copied and compared.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CUdevResource {
+    pub words: [[c_uint; 12]; 3],
+}
+
 crate::types::constants! {
+    CU_AD_FORMAT_UNSIGNED_INT8 = 0x01,
+    CU_AD_FORMAT_UNSIGNED_INT16 = 0x02,
+    CU_AD_FORMAT_UNSIGNED_INT32 = 0x03,
+    CU_AD_FORMAT_SIGNED_INT8 = 0x08,
+    CU_AD_FORMAT_SIGNED_INT16 = 0x09,
+    CU_AD_FORMAT_SIGNED_INT32 = 0x0a,
+    CU_AD_FORMAT_HALF = 0x10,
+    CU_AD_FORMAT_FLOAT = 0x20,
+    CUDA_ARRAY3D_LAYERED = 1,
+    CUDA_ARRAY3D_SURFACE_LDST = 2,
+    CUDA_ARRAY3D_CUBEMAP = 4,
+    CUDA_ARRAY3D_TEXTURE_GATHER = 8,
+    CU_DEV_RESOURCE_TYPE_SM = 1,
+    CU_RESOURCE_TYPE_ARRAY = 0,
     CU_RESOURCE_TYPE_LINEAR = 2,
     CU_RESOURCE_TYPE_PITCH2D = 3,
     CU_USER_OBJECT_NO_DESTRUCTOR_SYNC = 1,

@@ -48,6 +48,8 @@ const TESTS: &[(&str, &str, &str)] = &[
     ("settings_for_core_dumps", "nvcc", "$BUILD_STATE; run ./state dump_settings"),
     ("textures", "nvcc", "$BUILD_STATE; run ./state textures"),
     ("values_that_streams_write", "nvcc", "$BUILD_STATE; run ./state values"),
+    ("a_texture_over_an_array", "nvcc", "$BUILD_STATE; run ./state arrays"),
+    ("a_graphs_workspace", "nvcc", "$BUILD_STATE; run ./state workspaces"),
     ("a_green_context", "nvcc", "$BUILD_STATE; run ./state green_context"),
     #[cfg(target_arch = "x86_64")]
     ("visits_outside_the_gate", "nvcc", "nvcc -arch=native -o visits visits.cu; run ./visits"),

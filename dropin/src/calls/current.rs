@@ -4,6 +4,7 @@
 //! While the driver is cut off, they are answered from what the drop-in knows.
 
 use super::call::Call;
+use super::green;
 use crate::driver::types::{CUcontext, CUdevice, Out};
 use crate::driver::{Outcome, contexts, state};
 use relight::Code;
@@ -21,6 +22,7 @@ pub fn get(call: &Call, context: Out<CUcontext>) -> Outcome {
 
 pub fn set(call: &Call, context: CUcontext) -> Outcome {
     forward_unless_cut(call, || Ok(()))?;
+    green::note_current(call, context);
     let mut stack = call.local.contexts.borrow_mut();
     stack.pop();
     stack.extend((context != 0).then_some(context));
@@ -29,6 +31,7 @@ pub fn set(call: &Call, context: CUcontext) -> Outcome {
 
 pub fn push(call: &Call, context: CUcontext) -> Outcome {
     forward_unless_cut(call, || Ok(()))?;
+    green::note_current(call, context);
     call.local.contexts.borrow_mut().push(context);
     Ok(())
 }

@@ -35,13 +35,6 @@ pub fn make_memory(call: &Call, what: &'static str, made: Out<usize>) -> Outcome
     make(call, what, made, Key::Allocation, Life::Context)
 }
 
-/// A call that makes a handle which lasts as long as `whole`.
-pub fn make_part(call: &Call, what: &'static str, made: Out<usize>, whole: usize) -> Outcome {
-    call.forward()?;
-    note(call, what, Key::Handle(made.read()?), whole);
-    Ok(())
-}
-
 pub fn texture(number: usize) -> Key {
     Key::Texture(number, contexts::current())
 }

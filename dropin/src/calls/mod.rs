@@ -5,16 +5,17 @@
 //!
 //! - `call` is one call, as its handler sees it.
 //! - `objects` records what is made or set, and `losses` what is not carried.
-//! - `current` follows each thread's contexts.
+//! - `green` serves green contexts, and `current` follows each thread's contexts.
 //! - `images` and `code` load code.
-//! - `settings` serves core dumps and green contexts.
-//! - `user_objects`, `textures`, `graphs`, `captures` and `streams` follow those.
+//! - `settings` serves core dumps.
 //! - `waits` are the ways to wait for work.
+//! - `user_objects`, `textures`, `graphs`, `captures` and `streams` follow those.
 //! - `memory`, `pools`, `virtual_memory`, `multicast` and `pointers` serve memory, and `ipc` shares it.
 //! - `events` follows events, and `queueing` is what all queued work goes through.
-//! - `launches` and `copies` say what each kind of work does.
+//! - `launches`, `arrays` and `copies` say what each kind of work does.
 //! - `contexts` makes and ends contexts.
 
+pub mod arrays;
 pub mod call;
 pub mod captures;
 pub mod code;
@@ -23,6 +24,7 @@ pub mod copies;
 pub mod current;
 pub mod events;
 pub mod graphs;
+pub mod green;
 pub mod images;
 pub mod ipc;
 pub mod launches;

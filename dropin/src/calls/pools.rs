@@ -200,7 +200,7 @@ pub fn allocate(
     stream: CUstream,
 ) -> Outcome {
     let stream = call.stream(stream);
-    // In a capture the memory is the graph's, which is then not carried.
+    // In a capture the memory is the graph's.
     if bytes == 0 || made.is_null() || captures::is_capturing(stream) {
         return call.forward();
     }

@@ -12,12 +12,14 @@
 //! - `code` is libraries and modules with their parts.
 //! - `heap` notices memory from a kernel's `malloc`, which is not carried.
 //! - `times` are the times of events.
-//! - `textures` and `user_objects` are those.
+//! - `arrays`, `textures` and `user_objects` are those, and `green` makes green contexts again.
 //! - `graphs` are graphs and executable graphs.
 //! - `progress` keeps all of them up to date as work is seen to finish.
 
+pub mod arrays;
 pub mod code;
 pub mod graphs;
+pub mod green;
 pub mod heap;
 pub mod kind;
 pub mod memory;
@@ -35,7 +37,7 @@ pub mod variables;
 
 use kind::Carried;
 
-pub const KINDS: [&dyn Carried; 10] = [
+pub const KINDS: [&dyn Carried; 11] = [
     &objects::Objects,
     &memory::KeptMemory,
     &sharing::events::SharedEvents,
@@ -43,6 +45,7 @@ pub const KINDS: [&dyn Carried; 10] = [
     &variables::ModuleVariables,
     &code::LoadedCode,
     &times::EventTimes,
+    &arrays::ArrayBytes,
     &textures::Textures,
     &graphs::AllGraphs,
     &user_objects::UserObjects,

@@ -36,6 +36,8 @@ pub enum Key {
 pub enum Kind {
     Context,
     PrimaryContext,
+    GreenContext,
+    Array,
     Library,
     Module,
     Kernel,
@@ -62,6 +64,8 @@ impl Kind {
     pub fn name(self) -> Option<&'static str> {
         Some(match self {
             Kind::Context | Kind::PrimaryContext => "context",
+            Kind::GreenContext => "green context",
+            Kind::Array => "array",
             Kind::Library => "library",
             Kind::Module => "module",
             Kind::Kernel => "kernel",
@@ -294,6 +298,18 @@ impl Record {
             key => entry.keys.push(key),
         }
         self.add(entry);
+    }
+
+    /// Notes that what `key` finds is no longer carried, and so nor is whatever belongs to it.
+    pub fn give_up(&mut self, key: Key, loss: Loss) {
+        let mut waiting = Vec::from_iter(self.find(key));
+        while let Some(id) = waiting.pop() {
+            let Some(entry) = self.entries.get_mut(&id).filter(|it| it.recipe().is_some()) else {
+                continue;
+            };
+            entry.making = Making::NotCarried(loss, Fate::Alive);
+            waiting.extend(&entry.owned);
+        }
     }
 
     pub fn strike(&mut self, id: Id) {

@@ -3,7 +3,7 @@
 //! Loading code takes most of the time. The calls of one library or module depend only on each
 //! other and on their contexts, so each such lane can run on a thread of its own.
 
-use super::record::{self, Fate, Id, Kind, Loss, Making, Recipe};
+use super::record::{self, Fate, Id, Key, Kind, Loss, Making, Recipe};
 use crate::driver::api::{self, tagged};
 use crate::driver::types::Argument;
 use crate::driver::{Failure, Outcome, contexts};
@@ -98,6 +98,12 @@ impl Replay {
     /// Whether every handle so far has come back at its address.
     pub fn is_right(&self) -> bool {
         self.note(|findings| findings.moved.is_empty())
+    }
+
+    /// Whether the object of an entry whose stage is over is back.
+    pub fn has_brought_back(&self, handle: usize) -> bool {
+        let id = record::lock().find(Key::Handle(handle)).filter(|id| self.steps.contains_key(id));
+        self.is_right() && id.is_some_and(|id| self.note(|it| !it.rejected.contains(&id)))
     }
 
     /// Compares each handle that the program holds with the one that came back for it.

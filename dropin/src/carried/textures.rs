@@ -1,5 +1,5 @@
-//! Texture objects over ordinary memory. Each has the lowest number that was free in its context, and
-//! programs store those anywhere. So they are made again in order, with stand-ins in the gaps.
+//! Texture objects. Each has the lowest number that was free in its context, and programs store
+//! those anywhere. So they are made again in order, with stand-ins in the gaps.
 
 use super::kind::{Carried, Keep};
 use super::memory;
@@ -15,6 +15,7 @@ use std::collections::BTreeMap;
 pub struct Texture {
     pub resource: CUDA_RESOURCE_DESC,
     pub sampling: CUDA_TEXTURE_DESC,
+    pub view: Option<CUDA_RESOURCE_VIEW_DESC>,
 }
 
 /// By context and number.
@@ -34,14 +35,36 @@ impl Texture {
         }
     }
 
+    pub fn array(&self) -> Option<CUarray> {
+        (self.resource.resType == CU_RESOURCE_TYPE_ARRAY).then_some(self.resource.res[0])
+    }
+
+    /// Holds the number of a texture whose array is gone. The program may only destroy it.
+    fn make_stand_in_as(number: usize, gaps: &mut Vec<usize>) -> Outcome {
+        let (mut array, mut resource) = (Pointer(0), CUDA_RESOURCE_DESC::default());
+        let description = CUDA_ARRAY3D_DESCRIPTOR {
+            Width: 1,
+            Format: CU_AD_FORMAT_FLOAT,
+            NumChannels: 1,
+            ..Default::default()
+        };
+        // SAFETY: the pointers are to live values, and the array is ours.
+        unsafe {
+            cu!(cuArray3DCreate_v2(&mut array, &description))?;
+            (resource.resType, resource.res[0]) = (CU_RESOURCE_TYPE_ARRAY, array.0);
+            let texture = Texture { resource, sampling: Default::default(), view: None };
+            texture.make_as(number, gaps).and(cu!(cuArrayDestroy(array)))
+        }
+    }
+
     /// Makes it until it has `number`, and adds the others to the `gaps`.
     fn make_as(&self, number: usize, gaps: &mut Vec<usize>) -> Outcome {
         loop {
             let mut made = 0usize;
+            let view: In<CUDA_RESOURCE_VIEW_DESC> =
+                self.view.as_ref().map_or(In::NULL, Argument::pass);
             // SAFETY: the pointers are to live values.
-            unsafe {
-                cu!(cuTexObjectCreate(&mut made, &self.resource, &self.sampling, Pointer(0)))
-            }?;
+            unsafe { cu!(cuTexObjectCreate(&mut made, &self.resource, &self.sampling, view)) }?;
             if made == number {
                 return Ok(());
             }
@@ -53,7 +76,15 @@ impl Texture {
     }
 }
 
-fn bring_back_in(context: CUcontext) -> Outcome {
+/// Notes that an array is being destroyed, though textures may still be over it.
+pub fn forget_array(array: CUarray) {
+    lock()
+        .values_mut()
+        .filter(|it| it.array() == Some(array))
+        .for_each(|it| it.resource.res[0] = 0);
+}
+
+fn bring_back_in(context: CUcontext, replay: &Replay) -> Outcome {
     let its: Vec<_> =
         lock().range((context, 0)..(context + 1, 0)).map(|(key, it)| (key.1, *it)).collect();
     // A program may free memory before it destroys a texture over that.
@@ -62,7 +93,12 @@ fn bring_back_in(context: CUcontext) -> Outcome {
     // SAFETY: the context is back, and the stand-ins are ours.
     unsafe {
         contexts::within(context, || {
-            its.iter().try_for_each(|(number, texture)| texture.make_as(*number, &mut gaps))?;
+            its.iter().try_for_each(|(number, texture)| match texture.array() {
+                Some(array) if !replay.has_brought_back(array) => {
+                    Texture::make_stand_in_as(*number, &mut gaps)
+                }
+                _ => texture.make_as(*number, &mut gaps),
+            })?;
             gaps.iter().try_for_each(|&gap| cu!(cuTexObjectDestroy(gap)))
         })
     }
@@ -84,7 +120,10 @@ impl Carried for Textures {
     fn note_restart(&self) {}
 
     fn bring_back(&self, replay: &Replay) -> Outcome {
-        contexts::all().into_iter().filter(|_| replay.is_right()).try_for_each(bring_back_in)
+        contexts::all()
+            .into_iter()
+            .filter(|_| replay.is_right())
+            .try_for_each(|it| bring_back_in(it, replay))
     }
 
     fn accept_losses(&self) {}

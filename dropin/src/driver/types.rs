@@ -14,6 +14,7 @@ pub use std::ffi::c_char;
 use std::marker::PhantomData;
 use std::ops::Range;
 
+pub type CUarray = usize;
 pub type CUcontext = usize;
 pub type CUdevice = i32;
 pub type CUdeviceptr = usize;

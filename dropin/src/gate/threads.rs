@@ -156,7 +156,14 @@ fn register() -> *const Local {
     let mut name = [0; 16];
     // SAFETY: a thread's name has 16 bytes at most.
     unsafe { libc::prctl(libc::PR_GET_NAME, &mut name) };
-    let shared = Arc::new(Thread { number, name, mark, entry: 0.into(), is_waiting: false.into(), has_spoilt: false.into() });
+    let shared = Arc::new(Thread {
+        number,
+        name,
+        mark,
+        entry: 0.into(),
+        is_waiting: false.into(),
+        has_spoilt: false.into(),
+    });
     // In a forked child, a thread that no longer exists may hold the lock.
     if !state::has(FORKED) {
         THREADS.lock().push(shared.clone());

@@ -48,6 +48,30 @@ macro_rules! context_rows {
                 (device: CUdevice, flags: Out<u32>, is_active: Out<i32>)
                 => contexts::get_primary_state(call, device, flags, is_active);
 
+            // Green contexts.
+            Device cuDeviceGetDevResource: (device: CUdevice, found: Out<CUdevResource>, which: u32)
+                => green::of_device(call, device, found, which);
+            Device cuCtxGetDevResource: (context: CUcontext, found: Out<CUdevResource>, which: u32)
+                => green::of_context(call, context, found, which);
+            Device cuGreenCtxGetDevResource: (of: Pointer, found: Out<CUdevResource>, which: u32)
+                => green::of_green(call, of.0, found, which);
+            Device cuDevSmResourceSplitByCount:
+                (groups: Out<CUdevResource>, count: Out<u32>, whole: In<CUdevResource>,
+                    remainder: Out<CUdevResource>, flags: u32, least: u32)
+                => green::split(call, [groups, whole, remainder], count, flags, least);
+            Device cuDevResourceGenerateDesc:
+                (made: Out<Pointer>, resources: In<CUdevResource>, count: u32)
+                => green::describe(call, made, resources.list(count as usize));
+            Device cuGreenCtxCreate:
+                (made: Out<Pointer>, description: Pointer, device: CUdevice, flags: u32)
+                => green::create(call, made, description, device, flags);
+            Device cuCtxFromGreenCtx: (found: Out<CUcontext>, of: Pointer)
+                => green::convert(call, found, of);
+            Device cuGreenCtxStreamCreate:
+                (made: Out<CUstream>, of: Pointer, flags: u32, priority: i32)
+                => green::create_stream(call, made, of, flags, priority);
+            Record cuGreenCtxDestroy: (handle: Pointer) => green::destroy(call, handle.0);
+
             // What each thread has current.
             Query cuCtxGetCurrent: (context: Out<CUcontext>) => current::get(call, context);
             Record cuCtxSetCurrent: (context: CUcontext) => current::set(call, context);

@@ -39,11 +39,18 @@ macro_rules! memory_rows {
                 (found: Out<CUdeviceptr>, address: Pointer, flags: u32)
                 => pointers::get_device_address(call, found, address.0);
 
-            // Textures.
+            // Arrays and textures.
+            Device cuArrayCreate_v2: (made: Out<Pointer>, description: In<CUDA_ARRAY_DESCRIPTOR>)
+                => description.read().and_then(|it| arrays::create_in_2d(call, made, it,
+                    move |made| real(made.cast(), (&it).pass())));
+            Device cuArray3DCreate_v2: (made: Out<Pointer>, description: In<CUDA_ARRAY3D_DESCRIPTOR>)
+                => description.read().and_then(|it| arrays::create(call, made, it,
+                    move |made| real(made.cast(), (&it).pass())));
+            Record cuArrayDestroy: (array: Pointer) => arrays::destroy(call, array.0);
             Device cuTexObjectCreate:
                 (made: Out<usize>, resource: In<CUDA_RESOURCE_DESC>,
-                    sampling: In<CUDA_TEXTURE_DESC>, view: Pointer)
-                => textures::create(call, made, resource, sampling);
+                    sampling: In<CUDA_TEXTURE_DESC>, view: In<CUDA_RESOURCE_VIEW_DESC>)
+                => textures::create(call, made, resource, sampling, view);
             Record cuTexObjectDestroy: (texture: usize) => textures::destroy(call, texture);
 
             // Pools.

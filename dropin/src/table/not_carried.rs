@@ -14,14 +14,19 @@ macro_rules! not_carried_rows {
                     Life::Process);
             Device cuEventCreateFromEGLSync: (made: Out<CUevent>)
                 => losses::make_handle(call, "an event from graphics", made);
-            Device cuArray3DCreate cuArray3DCreate_v2 cuArrayCreate cuArrayCreate_v2
-                cuExternalMemoryGetMappedMipmappedArray cuMipmappedArrayCreate:
+            Device cuArray3DCreate cuArrayCreate: (made: Out<Pointer>)
+                => losses::make_handle(call, "an array of CUDA 3", made.cast());
+            Device cuExternalMemoryGetMappedMipmappedArray cuMipmappedArrayCreate:
                 (made: Out<Pointer>)
-                => losses::make_handle(call, "an array", made.cast());
-            Device cuSurfObjectCreate: (made: Out<usize>)
-                => losses::make(call, "a surface", made, losses::surface, Life::Context);
+                => losses::make_handle(call, "a mipmapped array", made.cast());
+            Device cuSurfObjectCreate: (made: Out<usize>, resource: In<CUDA_RESOURCE_DESC>)
+                => arrays::create_surface(call, made, resource.read()?);
+            Device cuSurfRefSetArray: (surface: Pointer, array: Pointer)
+                => arrays::expose(call, array.0, arrays::WRITTEN_BY_KERNELS);
             Record cuSurfObjectDestroy: (surface: usize)
                 => objects::release(call, Key::Surface(surface, call.local.context()));
+            Device cuMemcpyAtoA cuMemcpyHtoAAsync: (array: Pointer)
+                => arrays::expose(call, array.0, "an array that a function of CUDA 3 has written");
             Device cuTexRefCreate: (made: Out<Pointer>)
                 => losses::make_handle(call, "a texture reference", made.cast());
             Device cuModuleGetSurfRef cuModuleGetTexRef: (found: Pointer, module: CUmodule)
@@ -39,14 +44,8 @@ macro_rules! not_carried_rows {
                 => losses::make_handle(call, "external memory or a semaphore", made.cast());
             Device cuExternalMemoryGetMappedBuffer: (made: Out<CUdeviceptr>)
                 => losses::make_memory(call, "external memory or a semaphore", made);
-            Device cuDevResourceGenerateDesc: (made: Out<Pointer>)
-                => settings::describe_resources(call, made);
-            Device cuGreenCtxCreate: (made: Out<Pointer>, description: Pointer)
-                => settings::create_green_context(call, made, description);
-            Device cuCtxFromGreenCtx cuGreenCtxStreamCreate: (made: Out<Pointer>, green: Pointer)
-                => losses::make_part(call, "a green context", made.cast(), green.0);
-            Record cuArrayDestroy cuDestroyExternalMemory cuDestroyExternalSemaphore
-                cuGraphicsUnregisterResource cuGreenCtxDestroy cuLinkDestroy cuMipmappedArrayDestroy
+            Record cuDestroyExternalMemory cuDestroyExternalSemaphore
+                cuGraphicsUnregisterResource cuLinkDestroy cuMipmappedArrayDestroy
                 cuTexRefDestroy:
                 (handle: Pointer)
                 => objects::destroy(call, handle.0);
@@ -76,7 +75,7 @@ macro_rules! not_carried_rows {
                 cuVDPAUCtxCreate_v2: ()
                 => losses::leave(call, "what this function makes or changes", 0);
 
-            // These use only what is noted above, and leave nothing of their own.
+            // These use only what is noted elsewhere, and leave nothing of their own.
             Device cuArray3DGetDescriptor cuArray3DGetDescriptor_v2 cuArrayGetDescriptor
                 cuArrayGetDescriptor_v2 cuArrayGetMemoryRequirements cuArrayGetPlane
                 cuArrayGetSparseProperties cuCoredumpDeregisterCompleteCallback
@@ -87,14 +86,12 @@ macro_rules! not_carried_rows {
                 cuGraphicsResourceGetMappedPointer cuGraphicsResourceGetMappedPointer_v2
                 cuGraphicsResourceSetMapFlags cuGraphicsResourceSetMapFlags_v2
                 cuGraphicsSubResourceGetMappedArray cuGraphicsUnmapResources
-                cuGraphicsUnmapResources_ptsz cuGreenCtxGetDevResource cuGreenCtxGetId cuLinkAddData
+                cuGraphicsUnmapResources_ptsz cuGreenCtxGetId cuLinkAddData
                 cuLinkAddData_v2 cuLinkAddFile cuLinkAddFile_v2 cuLinkComplete cuMemMapArrayAsync
-                cuMemMapArrayAsync_ptsz cuMemcpyAtoA cuMemcpyAtoA_v2 cuMemcpyAtoA_v2_ptds
-                cuMemcpyAtoD cuMemcpyAtoH cuMemcpyAtoHAsync cuMemcpyDtoA_v2 cuMemcpyDtoA_v2_ptds
-                cuMemcpyHtoAAsync cuMemcpyHtoAAsync_v2 cuMemcpyHtoAAsync_v2_ptsz cuMemcpyHtoA_v2
-                cuMemcpyHtoA_v2_ptds cuMipmappedArrayGetLevel cuMipmappedArrayGetMemoryRequirements
+                cuMemMapArrayAsync_ptsz cuMemcpyAtoD cuMemcpyAtoH cuMemcpyAtoHAsync
+                cuMipmappedArrayGetLevel cuMipmappedArrayGetMemoryRequirements
                 cuMipmappedArrayGetSparseProperties cuSurfObjectGetResourceDesc
-                cuSurfRefGetArray cuSurfRefSetArray cuTexObjectGetResourceDesc
+                cuSurfRefGetArray cuTexObjectGetResourceDesc
                 cuTexObjectGetResourceViewDesc cuTexObjectGetTextureDesc cuTexRefGetAddress
                 cuTexRefGetAddressMode cuTexRefGetAddress_v2 cuTexRefGetArray cuTexRefGetBorderColor
                 cuTexRefGetFilterMode cuTexRefGetFlags cuTexRefGetFormat cuTexRefGetMaxAnisotropy

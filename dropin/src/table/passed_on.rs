@@ -18,9 +18,9 @@ macro_rules! passed_on_rows {
                 cuCheckpointProcessGetRestoreThreadId cuCheckpointProcessGetState
                 cuCheckpointProcessLock cuCheckpointProcessRestore cuCheckpointProcessUnlock
                 cuCoredumpGetAttribute cuCoredumpGetAttributeGlobal cuCtxGetCacheConfig
-                cuCtxGetDevResource cuCtxGetExecAffinity cuCtxGetSharedMemConfig
-                cuCtxResetPersistingL2Cache cuDevSmResourceSplit cuDevSmResourceSplitByCount
-                cuDeviceGetCliqueCount cuDeviceGetCliqueInfo cuDeviceGetDevResource
+                cuCtxGetExecAffinity cuCtxGetSharedMemConfig
+                cuCtxResetPersistingL2Cache cuDevSmResourceSplit
+                cuDeviceGetCliqueCount cuDeviceGetCliqueInfo
                 cuDeviceGetExecAffinitySupport cuDeviceGetFabricClusterUuid
                 cuDeviceGetGraphMemAttribute cuDeviceGetHostAtomicCapabilities
                 cuDeviceGetNvSciSyncAttributes cuDeviceGetP2PAtomicCapabilities

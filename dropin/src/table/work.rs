@@ -210,6 +210,18 @@ macro_rules! work_rows {
             Device cuMemcpy3DBatchAsync_v2 cuMemcpy3DBatchAsync_v2_ptsz:
                 (count: usize, list: In<CUDA_MEMCPY3D_BATCH_OP>, flags: u64, stream: CUstream)
                 => copies::batch_in_3d(call, stream, list.list(count));
+            Device cuMemcpyHtoA_v2 cuMemcpyHtoA_v2_ptds:
+                (array: Pointer, offset: usize, from: Pointer, bytes: usize)
+                => arrays::write_bytes(call, 0, array, offset, bytes);
+            Device cuMemcpyHtoAAsync_v2 cuMemcpyHtoAAsync_v2_ptsz:
+                (array: Pointer, offset: usize, from: Pointer, bytes: usize, stream: CUstream)
+                => arrays::write_bytes(call, stream, array, offset, bytes);
+            Device cuMemcpyDtoA_v2 cuMemcpyDtoA_v2_ptds:
+                (array: Pointer, offset: usize, from: CUdeviceptr, bytes: usize)
+                => arrays::write_bytes(call, 0, array, offset, bytes);
+            Device cuMemcpyAtoA_v2 cuMemcpyAtoA_v2_ptds:
+                (array: Pointer, offset: usize, from: Pointer, from_offset: usize, bytes: usize)
+                => arrays::write_bytes(call, 0, array, offset, bytes);
             Device cuMemcpyAtoD_v2 cuMemcpyAtoD_v2_ptds:
                 (to: CUdeviceptr, array: Pointer, offset: usize, bytes: usize)
                 => copies::to_device(call, 0, to, bytes);

@@ -73,7 +73,8 @@ impl Spoilt {
         if self.lost.is_empty() {
             self.longest = 0;
         }
-        for Write { author, range, .. } in self.queued.drain(..).filter(|it| it.is_unfinished(ledger))
+        for Write { author, range, .. } in
+            self.queued.drain(..).filter(|it| it.is_unfinished(ledger))
         {
             let end = self.lost.entry((range.start, author)).or_default();
             *end = range.end.max(*end);
@@ -103,7 +104,8 @@ impl Spoilt {
     pub fn name(&mut self, notices: &Notices, effect: &Effect<'_>, is_isolated: bool) -> bool {
         let is_unheard = |author| notices.owed_to(author).is_some();
         let named = [effect.reads, effect.writes].into_iter().filter(|&it| it != ANYWHERE);
-        let authors = named.flatten().flat_map(|it| self.take(it, |it| !is_isolated && is_unheard(it)));
+        let authors =
+            named.flatten().flat_map(|it| self.take(it, |it| !is_isolated && is_unheard(it)));
         authors.filter(|&author| is_isolated && is_unheard(author)).count() > 0
     }
 

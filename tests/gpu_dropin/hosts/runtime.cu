@@ -169,16 +169,16 @@ static void objects() {
 }
 
 static void losses() {
-    cudaArray_t array = nullptr;
+    cudaMipmappedArray_t array = nullptr;
     const cudaChannelFormatDesc format = cudaCreateChannelDesc<float>();
-    OK(cudaMallocArray(&array, &format, 16, 16));
+    OK(cudaMallocMipmappedArray(&array, &format, make_cudaExtent(16, 16, 0), 2));
     trap<<<1, 1>>>();
     EXPECT(relight_recover(), 801);
-    EXPECT(report_has("an array"), true);
+    EXPECT(report_has("a mipmapped array"), true);
     EXPECT(relight_health(), 719);
     OK(relight_recover_with(RELIGHT_ACCEPT_LOSS));
     cudaGetLastError();
-    OK(cudaFreeArray(array));
+    OK(cudaFreeMipmappedArray(array));
     work_afresh(2);
 }
 

@@ -146,26 +146,74 @@ static void values() {
     EXPECT(read(cells + 1), 6);
 }
 
+__global__ void sample(int *out, cudaTextureObject_t texture) { *out = tex2D<int>(texture, 1, 1); }
+
+static void arrays() {
+    auto *const out = allocate<int>(1);
+    const int values[2][2] = {{1, 2}, {3, 4}};
+    const cudaChannelFormatDesc format = cudaCreateChannelDesc<int>();
+    const cudaTextureDesc sampling = {};
+    cudaResourceDesc resource = {};
+    cudaTextureObject_t texture = 0;
+    resource.resType = cudaResourceTypeArray;
+    cudaArray_t &array = resource.res.array.array;
+    const size_t row = sizeof values[0];
+    OK(cudaMallocArray(&array, &format, 2, 2));
+    OK(cudaMemcpy2DToArray(array, 0, 0, values, row, row, 2, cudaMemcpyHostToDevice));
+    OK(cudaCreateTextureObject(&texture, &resource, &sampling, nullptr));
+    OK(cudaDeviceSynchronize());
+    fault_and_recover();
+    sample<<<1, 1>>>(out, texture);
+    EXPECT(read(out), 4);
+}
+
+// Libraries allocate their workspaces in this way while a graph is being captured.
+static void workspaces() {
+    auto *const out = allocate<int>(1);
+    int *workspace = nullptr;
+    cudaStream_t stream = nullptr;
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    OK(cudaStreamCreate(&stream));
+    OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    OK(cudaMallocAsync(&workspace, sizeof(int), stream));
+    put<<<1, 1, 0, stream>>>(workspace, 7);
+    OK(cudaMemcpyAsync(out, workspace, sizeof(int), cudaMemcpyDeviceToDevice, stream));
+    OK(cudaFreeAsync(workspace, stream));
+    OK(cudaStreamEndCapture(stream, &graph));
+    OK(cudaGraphInstantiate(&executable, graph));
+    for (int turn = 0; turn < 3; turn++) {
+        put<<<1, 1>>>(out, 0);
+        OK(cudaGraphLaunch(executable, stream));
+        EXPECT(read(out), 7);
+        fault_and_recover();
+    }
+}
+
+// The runtime launches on a green context's stream.
 static void green_context() {
+    auto *const out = allocate<int>(1);
     CUdevResource resource = {};
     CUdevResourceDesc description = nullptr;
     CUgreenCtx green = nullptr;
-    OK(cudaFree(nullptr));
+    CUstream stream = nullptr;
     OK(cuDeviceGetDevResource(0, &resource, CU_DEV_RESOURCE_TYPE_SM));
     OK(cuDevResourceGenerateDesc(&description, &resource, 1));
     OK(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM));
-    fault();
-    EXPECT(relight_recover() != 0 && report_has("a green context"), true);
-    OK(cuGreenCtxDestroy(green));
-    OK(relight_recover());
-    EXPECT(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM), CUDA_ERROR_INVALID_HANDLE);
+    OK(cuGreenCtxStreamCreate(&stream, green, CU_STREAM_NON_BLOCKING, 0));
+    for (int turn = 1; turn <= 3; turn++) {
+        put<<<1, 1, 0, stream>>>(out, turn);
+        OK(cudaStreamSynchronize(stream));
+        EXPECT(read(out), turn);
+        fault_and_recover();
+    }
 }
 
 int main(int, char **arguments) {
     const std::pair<std::string, void (*)()> tests[] = {
         {"variables", variables}, {"graphs", graphs}, {"dumps", dumps},
         {"dump_settings", dump_settings}, {"textures", textures}, {"values", values},
-        {"green_context", green_context}};
+        {"arrays", arrays}, {"workspaces", workspaces}, {"green_context", green_context}};
     for (const auto &[name, test] : tests) {
         if (name == arguments[1]) {
             test();

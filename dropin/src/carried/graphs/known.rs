@@ -1,13 +1,15 @@
 //! What is known of each graph and executable graph.
 
-use super::node::{Node, Nodes};
+use super::node::{Node, Nodes, Work};
 use super::summary::Summary;
 use crate::carried::record::{self, Record};
 use crate::driver::Outcome;
 use crate::locks::{Guard, Lock, Rank};
+use crate::work::effect::overlap;
 use relight_sys::hash::WordMap;
 use relight_sys::restart::heap::{self, Tag};
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -107,9 +109,15 @@ impl Graphs {
     /// Adds a node to a graph, or replaces what is known of it.
     pub fn note_node(&mut self, graph: usize, node: Outcome<Arc<Node>>) {
         let Some(known) = self.graphs.get_mut(&graph) else { return };
-        let Ok(node) = node else { return known.object.give_up(UNREADABLE) };
+        let Ok(mut node) = node else { return known.object.give_up(UNREADABLE) };
         self.nodes_made += 1;
         let (_, number) = *self.homes.entry(node.handle).or_insert((graph, self.nodes_made));
+        // After a recovery the driver has an empty node in the place of these two kinds.
+        if let Some(work @ (Work::Allocate(..) | Work::Free(_))) =
+            known.nodes.get(&number).map(|it| &it.work)
+        {
+            Arc::make_mut(&mut node).work = work.clone();
+        }
         known.nodes.insert(number, node);
     }
 
@@ -198,16 +206,60 @@ impl Graphs {
         graphs.chain(self.executables.values_mut().map(|executable| &mut executable.object))
     }
 
-    /// Gives up each graph that has something which the record cannot bring back.
-    pub fn check_against(&mut self, record: &Record) {
+    fn with_nodes(&mut self) -> Vec<(&mut Object, Vec<&Arc<Node>>)> {
         let graphs =
             self.graphs.values_mut().map(|it| (&mut it.object, it.nodes.values().collect()));
         let executables =
             self.executables.values_mut().map(|it| (&mut it.object, it.nodes.iter().collect()));
-        for (object, nodes) in graphs.chain::<Vec<(_, Vec<_>)>>(executables.collect()) {
-            nodes.iter().find_map(|node| node.obstacle(record)).inspect(|why| object.give_up(why));
+        graphs.chain(executables).collect()
+    }
+
+    /// The memory that the graphs which the driver has allocate for themselves, with its context.
+    pub fn allocations(&mut self) -> Vec<(Range<usize>, usize)> {
+        let alive = self.with_nodes().into_iter().filter(|it| !it.0.is_gone());
+        let alive = alive.filter(|it| it.0.state != State::Orphaned);
+        let of_one = |(object, nodes): (&mut Object, Vec<&Arc<Node>>)| -> Vec<_> {
+            allocated_by(&nodes).map(|range| (range.clone(), object.context)).collect()
+        };
+        alive.flat_map(of_one).collect()
+    }
+
+    /// Marks each graph that allocates memory in `range` as lost.
+    pub fn lose_those_allocating_in(&mut self, range: &Range<usize>, why: &'static str) {
+        for (object, nodes) in
+            self.with_nodes().into_iter().filter(|it| it.0.state == State::Carried)
+        {
+            if allocated_by(&nodes).any(|it| overlap(it, range)) {
+                object.state = State::Lost(why);
+            }
         }
     }
+
+    /// Gives up each graph that has something which the record cannot bring back.
+    pub fn check_against(&mut self, record: &Record) {
+        for (object, nodes) in self.with_nodes() {
+            nodes.iter().find_map(|node| node.obstacle(record)).inspect(|why| object.give_up(why));
+            if !frees_what_it_allocates(&nodes) {
+                object.give_up("a graph whose memory outlives its launch, or that frees another's");
+            }
+        }
+    }
+}
+
+fn allocated_by<'a>(nodes: &'a [&Arc<Node>]) -> impl Iterator<Item = &'a Range<usize>> {
+    nodes
+        .iter()
+        .filter_map(|it| if let Work::Allocate(range, _) = &it.work { Some(range) } else { None })
+}
+
+fn frees_what_it_allocates(nodes: &[&Arc<Node>]) -> bool {
+    let mut allocated: Vec<_> = allocated_by(nodes).map(|range| range.start).collect();
+    let freed =
+        |it: &&Arc<Node>| if let Work::Free(address) = it.work { Some(address) } else { None };
+    let mut freed: Vec<_> = nodes.iter().filter_map(freed).collect();
+    allocated.sort_unstable();
+    freed.sort_unstable();
+    allocated == freed
 }
 
 const SHUFFLED: &str = "a graph that was changed both by node and from a graph in another order";

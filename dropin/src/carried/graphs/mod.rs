@@ -5,11 +5,13 @@
 //! - `node` reads one node, and adds it to another graph.
 //! - `summary` is what a launch needs to know.
 //! - `known` follows the program's graphs.
+//! - `scratch` stands in for the memory that they allocate.
 //! - `rebuild` makes the graphs and the executable graphs again after a restart.
 
 pub mod known;
 pub mod node;
 mod rebuild;
+pub mod scratch;
 mod slots;
 pub mod summary;
 
@@ -40,14 +42,16 @@ impl Carried for AllGraphs {
         graphs.objects().filter_map(loss).collect()
     }
 
-    fn keep(&self, Keep { heap, .. }: &mut Keep) {
+    fn keep(&self, Keep { heap, addresses }: &mut Keep) {
         let mut graphs = known::lock();
         heap.handles.extend(graphs.graphs.keys().chain(graphs.executables.keys()));
+        addresses.extend(scratch::reservations(&mut graphs));
         heap.pooled.extend(graphs.homes.keys());
         heap.tags.extend(graphs.objects().map(|object| object.tag));
     }
 
     fn note_restart(&self) {
+        scratch::note_restart();
         for object in known::lock().objects() {
             object.state = match object.state {
                 State::NotCarried(why) => State::Lost(why),
@@ -58,7 +62,11 @@ impl Carried for AllGraphs {
     }
 
     fn bring_back(&self, replay: &Replay) -> Outcome {
-        if replay.is_right() { rebuild::all(&mut known::lock(), replay) } else { Ok(()) }
+        let mut graphs = known::lock();
+        if replay.is_right() && scratch::bring_back(&mut graphs, replay)? {
+            rebuild::all(&mut graphs, replay)?;
+        }
+        Ok(())
     }
 
     fn accept_losses(&self) {
@@ -66,6 +74,7 @@ impl Carried for AllGraphs {
     }
 
     fn forget_context(&self, context: CUcontext) {
+        scratch::forget_context(context);
         for object in known::lock().objects().filter(|object| object.context == context) {
             object.state = if object.is_gone() { State::Gone } else { State::Orphaned };
         }

@@ -1,6 +1,7 @@
 //! One node of a graph, as the driver's query functions describe it.
 
 use super::slots::Slots;
+use crate::carried::arrays;
 use crate::carried::parameters::{self, Copied, Passed};
 use crate::carried::record::{self, Record};
 use crate::driver::api::tagged;
@@ -9,6 +10,8 @@ use crate::driver::{Outcome, contexts};
 use relight::Code;
 use relight_sys::hash::WordMap;
 use relight_sys::restart::heap::{self, NO_TAG, POOLED, Tag};
+use relight_sys::types::{CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_LOCATION_TYPE_DEVICE};
+use std::ops::Range;
 use std::sync::Arc;
 
 /// A graph's nodes, in the order in which they were made. They are shared until one changes.
@@ -36,8 +39,8 @@ pub enum Work {
     Empty,
     Wait(Needed),
     Record(Needed),
-    /// These two have the address of the graph's own memory, and are not carried either.
-    Allocate(usize),
+    /// The graph's own memory, and whether that is ordinary memory which only its device can reach.
+    Allocate(Range<usize>, bool),
     Free(usize),
     NotCarried(&'static str),
 }
@@ -140,7 +143,10 @@ impl Node {
     pub fn obstacle(&self, record: &Record) -> Option<&'static str> {
         match &self.work {
             Work::NotCarried(why) => Some(why),
-            Work::Allocate(_) | Work::Free(_) => Some("a graph that allocates or frees memory"),
+            Work::Allocate(_, false) => Some("a graph that allocates special or shared memory"),
+            Work::Child(nodes) if nodes.iter().any(|it| matches!(it.work, Work::Allocate(..))) => {
+                Some("a graph whose child graph allocates memory")
+            }
             Work::Child(nodes) => nodes.iter().find_map(|node| node.obstacle(record)),
             Work::Kernel(Kernel { needed, .. }) | Work::Wait(needed) | Work::Record(needed) => {
                 let is_carried = needed.maker.is_some_and(|id| record.is_carried(id));
@@ -164,6 +170,10 @@ impl Work {
                 CU_GRAPH_NODE_TYPE_MEMCPY => {
                     let mut copy = Box::<CUDA_MEMCPY3D>::default();
                     cu!(cuGraphMemcpyNodeGetParams(node, &mut *copy))?;
+                    if copy.dst.memoryType == CU_MEMORYTYPE_ARRAY {
+                        let what = "an array that a graph writes";
+                        arrays::give_up(copy.dst.array, what, "the graph functions");
+                    }
                     match [copy.src, copy.dst]
                         .iter()
                         .any(|side| side.memoryType == CU_MEMORYTYPE_ARRAY)
@@ -198,7 +208,11 @@ impl Work {
                 CU_GRAPH_NODE_TYPE_MEM_ALLOC => {
                     let mut allocation = CUDA_MEM_ALLOC_NODE_PARAMS::default();
                     cu!(cuGraphMemAllocNodeGetParams(node, &mut allocation))?;
-                    Work::Allocate(allocation.dptr)
+                    let CUmemPoolProps { allocType, location, .. } = allocation.poolProps;
+                    let is_plain = (allocType, location.type_, allocation.accessDescCount)
+                        == (CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_LOCATION_TYPE_DEVICE, 0)
+                        && contexts::device_of(contexts::current()) == Some(location.id);
+                    Work::Allocate(span(allocation.dptr, allocation.bytesize), is_plain)
                 }
                 CU_GRAPH_NODE_TYPE_MEM_FREE => {
                     cu!(cuGraphMemFreeNodeGetParams(node, &mut handle))?;
@@ -250,16 +264,16 @@ impl Work {
                 }
                 Work::Child(_) => cu!(cuGraphAddChildGraphNode(made, graph, none, 0, child))
                     .and(cu!(cuGraphDestroy(child))),
-                Work::Empty => cu!(cuGraphAddEmptyNode(made, graph, none, 0)),
+                Work::Empty | Work::Allocate(..) | Work::Free(_) => {
+                    cu!(cuGraphAddEmptyNode(made, graph, none, 0))
+                }
                 Work::Wait(event) => {
                     cu!(cuGraphAddEventWaitNode(made, graph, none, 0, event.get()?))
                 }
                 Work::Record(event) => {
                     cu!(cuGraphAddEventRecordNode(made, graph, none, 0, event.get()?))
                 }
-                Work::Allocate(_) | Work::Free(_) | Work::NotCarried(_) => {
-                    Err(Code::NOT_SUPPORTED.into())
-                }
+                Work::NotCarried(_) => Err(Code::NOT_SUPPORTED.into()),
             })?;
         }
         Ok(node)

@@ -48,7 +48,7 @@ impl Summary {
                 Work::Child(nodes) => self.add(nodes),
                 Work::Wait(event) => self.awaited.push(event.handle),
                 Work::Record(event) => self.recorded.push(event.handle),
-                Work::Allocate(address) => self.allocated.push(*address),
+                Work::Allocate(range, _) => self.allocated.push(range.start),
                 Work::Free(address) => self.freed.push(*address),
                 Work::Empty => {}
             }

@@ -29,8 +29,8 @@ pub enum Owner {
     Context(usize),
     /// Pinned memory of this context, allocated with these flags.
     Pinned(usize, u32),
-    /// The drop-in's copies of this context's variables.
-    Variables(usize),
+    /// The drop-in's copies of this context's variables and arrays.
+    Copies(usize),
     /// Memory of another process, which this context has opened.
     Opened(usize),
     Pool(PoolId),
@@ -49,7 +49,7 @@ impl Owner {
         match self {
             Owner::Context(context)
             | Owner::Pinned(context, _)
-            | Owner::Variables(context)
+            | Owner::Copies(context)
             | Owner::Opened(context) => Some(context),
             Owner::Pool(_) => None,
         }
@@ -410,7 +410,7 @@ impl Chunks {
     }
 
     pub fn count_in(&self, inventory: &mut Inventory) {
-        let is_programs = |owner| !matches!(owner, Owner::Variables(_));
+        let is_programs = |owner| !matches!(owner, Owner::Copies(_));
         for chunk in self.chunks.values().filter(|chunk| is_programs(chunk.owner)) {
             match chunk.physical {
                 Some(_) => inventory.device_bytes += chunk.bytes as u64,

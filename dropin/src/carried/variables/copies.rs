@@ -46,7 +46,7 @@ impl Copy {
         let device = contexts::device_of(block.context).ok_or(Code::INVALID_CONTEXT)?;
         let memory = &mut *memory::lock();
         let device = memory.store.device(device).ok_or(Code::NOT_SUPPORTED)?;
-        let (owner, bytes) = (Owner::Variables(block.context), block.range.len());
+        let (owner, bytes) = (Owner::Copies(block.context), block.range.len());
         let address =
             memory.chunks.allocate(&mut memory.store, owner, device, bytes + bytes / WORD)?;
         LOWEST.fetch_min(block.range.start, Relaxed);

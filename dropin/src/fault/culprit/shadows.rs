@@ -112,7 +112,7 @@ impl Flat {
             let (end, mut after) = (ends[&node.handle], before.collect::<Option<Vec<_>>>()?);
             after.extend(if after.is_empty() { start } else { &[] });
             match &node.work {
-                Work::Allocate(_) | Work::Free(_) | Work::NotCarried(_) => return None,
+                Work::Allocate(..) | Work::Free(_) | Work::NotCarried(_) => return None,
                 _ if disabled.contains(&node.handle) => {}
                 Work::Child(inner) if !inner.is_empty() => after = self.add(inner, &[], &after)?,
                 Work::Child(_) => {}

@@ -49,12 +49,19 @@ pub fn offer(address: usize) -> Option<Range<usize>> {
     (!chunk.is_with_driver).then(|| chunk.range.clone())
 }
 
-/// Gives the system the chunks that the driver has not taken.
-pub fn finish_replay() {
-    for chunk in lock(&CHUNKS).drain(..).filter(|chunk| !chunk.is_with_driver) {
+/// Gives the system the withheld chunks within `range`, so that the driver can be asked for them.
+pub fn release(range: &Range<usize>) {
+    let is_within = |it: &mut Chunk| range.start <= it.range.start && it.range.end <= range.end;
+    for chunk in lock(&CHUNKS).extract_if(.., |it| !it.is_with_driver && is_within(it)) {
         // SAFETY: the range is reserved, for nobody.
         unsafe { libc::munmap(chunk.range.start as _, chunk.range.len()) };
     }
+}
+
+/// Gives the system the chunks that the driver has not taken.
+pub fn finish_replay() {
+    release(&(0..usize::MAX));
+    lock(&CHUNKS).clear();
     ANY_WITHHELD.store(false, SeqCst);
 }
 

@@ -1,0 +1,94 @@
+//! Making, writing and destroying arrays.
+
+use super::call::Call;
+use super::objects::{self, Make};
+use super::{captures, losses, memory, queueing};
+use crate::carried::arrays::{self, Part};
+use crate::carried::record::{Kind, Life};
+use crate::carried::textures;
+use crate::driver::Outcome;
+use crate::driver::types::*;
+use crate::work::effect::Effect;
+
+pub fn create(
+    call: &Call,
+    made: Out<Pointer>,
+    description: CUDA_ARRAY3D_DESCRIPTOR,
+    make: impl Make,
+) -> Outcome {
+    let context = call.context();
+    let Some(extent) = arrays::extent_of(&description) else {
+        return losses::make_handle(
+            call,
+            "a sparse array, or one of a special format",
+            made.cast(),
+        );
+    };
+    if memory::kept_in(context).is_none() {
+        return losses::make_handle(call, "an array, for want of kept memory", made.cast());
+    }
+    call.forward()?;
+    let (handle, recipe) = (made.read()?.0, call.recipe(0, move |made, _| make(made)));
+    objects::note_made(call, recipe, handle, Kind::Array, Life::Context);
+    arrays::add(handle, context, extent);
+    Ok(())
+}
+
+pub fn create_in_2d(
+    call: &Call,
+    made: Out<Pointer>,
+    CUDA_ARRAY_DESCRIPTOR { Width, Height, Format, NumChannels }: CUDA_ARRAY_DESCRIPTOR,
+    make: impl Make,
+) -> Outcome {
+    let in_3d = CUDA_ARRAY3D_DESCRIPTOR { Width, Height, Depth: 0, Format, NumChannels, Flags: 0 };
+    create(call, made, in_3d, make)
+}
+
+pub fn destroy(call: &Call, array: CUarray) -> Outcome {
+    // They are forgotten first, since another thread may be given the handle at once.
+    textures::forget_array(array);
+    let mirror = arrays::remove(array);
+    let outcome = objects::destroy(call, array);
+    mirror.inspect(|&mirror| memory::free_taken(call, mirror));
+    outcome
+}
+
+/// A call through which an array can be written without its mirror.
+pub fn expose(call: &Call, array: CUarray, what: &'static str) -> Outcome {
+    call.forward().map(|()| arrays::give_up(array, what, call.name()))
+}
+
+pub const WRITTEN_BY_KERNELS: &str = "an array that kernels may have written through a surface";
+
+pub fn create_surface(call: &Call, made: Out<usize>, resource: CUDA_RESOURCE_DESC) -> Outcome {
+    losses::make(call, "a surface", made, losses::surface, Life::Context)?;
+    arrays::give_up(resource.res[0], WRITTEN_BY_KERNELS, call.name());
+    Ok(())
+}
+
+/// A copy into `part` of an array.
+pub fn write(call: &Call, stream: CUstream, array: CUarray, part: Part) -> Outcome {
+    let stream = call.stream(stream);
+    if captures::is_capturing(stream) {
+        return expose(call, array, "an array that a graph writes");
+    }
+    let both = || {
+        call.forward()?;
+        // SAFETY: the stream is the call's, and is not capturing.
+        unsafe { arrays::mirror(array, part, stream.handle, call.name()) }
+    };
+    // An array has no addresses, so its handle stands for it.
+    let effect = Effect { writes: &[span(array, 1)], ..Effect::on(stream) };
+    queueing::queue_by(call, &effect, both).map(drop)
+}
+
+/// A copy of plain bytes into an array.
+pub fn write_bytes(
+    call: &Call,
+    stream: CUstream,
+    array: Pointer,
+    offset: usize,
+    bytes: usize,
+) -> Outcome {
+    write(call, stream, array.0, Part { start: [offset, 0, 0], extent: [bytes, 1, 1] })
+}
