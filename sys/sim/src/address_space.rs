@@ -3,7 +3,7 @@
 //! Pages come from chunks that are reserved as needed. Variables are cut from blocks of pages, each
 //! from the smallest hole that fits. An empty block or chunk is given back.
 
-use crate::world::Id;
+use crate::handles::Id;
 use std::collections::BTreeMap;
 use std::ops::Range;
 

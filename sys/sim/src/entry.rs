@@ -1,16 +1,17 @@
 //! The functions in the table, and the copies that they act on.
 
-use crate::Sim;
 use crate::calls::{BLOCKED, Call};
+use crate::handles::Id;
 use crate::inject::Effect;
-use crate::world::{DriverCopy, Id};
+use crate::world::{DriverCopy, World};
 use relight_sys::drop_in_types::*;
 use relight_sys::types::*;
-use relight_sys::{Api, Code, CopyError, PrivateCopy, Resolver, Retirement, Source};
+use relight_sys::{Api, Code, CopyError, PrivateCopy, Resolver, Retirement, Source, lock};
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::path::Path;
 use std::ptr::NonNull;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 const PAUSE: Duration = Duration::from_micros(100);
@@ -19,7 +20,7 @@ const PAUSE: Duration = Duration::from_micros(100);
 const LINGER: Duration = Duration::from_millis(100);
 
 struct Selector {
-    sim: Sim,
+    world: Arc<Mutex<World>>,
     id: Id,
     missing: Vec<String>,
 }
@@ -49,10 +50,10 @@ fn dispatch(
     mut work: impl FnMut(&mut Call<'_>) -> Result<(), Code>,
 ) -> Code {
     // SAFETY: the table selects its resolver, which it owns, just before each call.
-    let Some(Selector { sim, id, .. }) = (unsafe { SELECTED.get().as_ref() }) else {
+    let Some(Selector { world: shared, id, .. }) = (unsafe { SELECTED.get().as_ref() }) else {
         return Code::NOT_INITIALIZED;
     };
-    let mut world = sim.world();
+    let mut world = lock(shared);
     *world.calls.entry(function).or_default() += 1;
     let effects = world.injections.iter_mut().filter_map(|rule| rule.strike(function));
     let effect = effects.reduce(|first, _| first);
@@ -89,10 +90,10 @@ fn dispatch(
         has_waited = true;
         drop(world);
         std::thread::sleep(PAUSE);
-        world = sim.world();
+        world = lock(shared);
     }
     if has_waited {
-        let count = |world: &mut crate::World, by| {
+        let count = |world: &mut World, by| {
             world
                 .copies
                 .entry(*id)
@@ -102,7 +103,7 @@ fn dispatch(
         let linger = world.linger;
         drop(world);
         linger(LINGER);
-        count(&mut sim.world(), -1);
+        count(&mut lock(shared), -1);
     }
     Code::SUCCESS
 }
@@ -147,19 +148,19 @@ extern "C" fn is_simulated() -> c_int {
 
 /// One copy of the simulated driver.
 pub(crate) struct Loaded {
-    sim: Sim,
+    world: Arc<Mutex<World>>,
     id: Id,
     api: Api,
 }
 
 impl Loaded {
-    pub fn new(sim: &Sim, is_private: bool) -> Loaded {
-        let mut world = sim.world();
+    pub fn new(shared: &Arc<Mutex<World>>, is_private: bool) -> Loaded {
+        let mut world = lock(shared);
         world.copies_made += 1;
         let (id, missing) = (world.copies_made, world.missing.clone());
         world.copies.insert(id, DriverCopy { is_private, ..DriverCopy::default() });
-        let api = Api::new(Box::new(Selector { sim: sim.clone(), id, missing }));
-        Loaded { sim: sim.clone(), id, api }
+        let api = Api::new(Box::new(Selector { world: shared.clone(), id, missing }));
+        Loaded { world: shared.clone(), id, api }
     }
 }
 
@@ -173,10 +174,10 @@ impl Source for Loaded {
     }
 
     fn private_copy(&self) -> Result<Box<dyn PrivateCopy>, CopyError> {
-        if !self.sim.world().allows_copies {
+        if !lock(&self.world).allows_copies {
             return Err(CopyError::Unsupported("the simulator was told to refuse them".into()));
         }
-        Ok(Box::new(Loaded::new(&self.sim, true)))
+        Ok(Box::new(Loaded::new(&self.world, true)))
     }
 }
 
@@ -189,7 +190,7 @@ unsafe impl PrivateCopy for Loaded {
     fn disown(&self, _: i32) {}
 
     fn cut_off(&self) -> bool {
-        let mut world = self.sim.world();
+        let mut world = lock(&self.world);
         if world.fails_cut_offs {
             world.copies.entry(self.id).and_modify(|copy| copy.is_cut = true);
             return false;
@@ -204,7 +205,7 @@ unsafe impl PrivateCopy for Loaded {
             report.leaked.push("the whole copy, because it could not be cut off".into());
             return report;
         }
-        let mut world = self.sim.world();
+        let mut world = lock(&self.world);
         if world.copies.remove(&self.id).is_some_and(|copy| copy.waiting > 0) {
             world.machine.violation("a copy was retired with a thread inside it".into());
         }

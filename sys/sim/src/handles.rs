@@ -4,8 +4,10 @@
 //! copy names something else in the next. In the shared library each is the address of a heap
 //! block, as in libcuda.
 
-use crate::world::Id;
 use std::collections::BTreeMap;
+
+/// A handle, or a device address.
+pub(crate) type Id = u64;
 
 /// A size that nothing else here asks for.
 type Block = Box<[u8; 1001]>;

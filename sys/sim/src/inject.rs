@@ -1,6 +1,5 @@
 //! Making calls fail, or not return.
 
-use crate::Sim;
 use relight_sys::Code;
 
 /// A rule for failing calls: by default the next call of any function, once.
@@ -48,13 +47,13 @@ impl Injection {
         self.times(u64::MAX)
     }
 
-    pub(crate) fn parse(rule: &str) -> Result<Injection, String> {
+    pub(crate) fn parse(rule: &str, is_function: fn(&str) -> bool) -> Result<Injection, String> {
         let wrong = || format!("RELIGHT_SIM_FAIL has {rule:?}; write it like cuInit=803");
         let (which, effect) = rule.split_once('=').ok_or_else(wrong)?;
         let any = Injection::new(Code::UNKNOWN);
         let calls = match which.parse() {
             Ok(skip) => any.after(skip),
-            Err(_) if crate::entry::address_of(which).is_some() => any.at(which).forever(),
+            Err(_) if is_function(which) => any.at(which).forever(),
             Err(_) => return Err(wrong()),
         };
         let effect = match effect {
@@ -77,31 +76,5 @@ impl Injection {
         }
         self.times = self.times.checked_sub(1)?;
         Some(self.effect)
-    }
-}
-
-/// Keeps callers of one function inside the driver until it is dropped.
-#[derive(Debug)]
-#[must_use = "dropping it lets the callers go"]
-pub struct Hold {
-    sim: Sim,
-    function: String,
-}
-
-impl Hold {
-    pub(crate) fn new(sim: &Sim, function: &str) -> Hold {
-        sim.world().holds.insert(function.into(), false);
-        Hold { sim: sim.clone(), function: function.into() }
-    }
-
-    /// Whether a thread has been caught.
-    pub fn has_caught(&self) -> bool {
-        self.sim.world().holds.get(&self.function) == Some(&true)
-    }
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        self.sim.world().holds.remove(&self.function);
     }
 }

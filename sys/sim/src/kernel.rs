@@ -1,6 +1,6 @@
 //! What a kernel's host twin sees.
 
-use crate::world::{Memory, READ, WRITE};
+use crate::memory::{Memory, READ, WRITE};
 use bytemuck::Pod;
 use relight_sys::Code;
 use std::sync::Arc;

@@ -5,22 +5,32 @@
 //! it is wild; faults are reported late; addresses are reused; a stale handle is a
 //! [violation](Sim::violations); and any call can be made to fail. Kernels are
 //! [host functions](Sim::twin), which make progress while the program waits for them.
+#![deny(unsafe_code)]
 
+#[allow(unsafe_code)]
 mod address_space;
+#[allow(unsafe_code)]
 mod calls;
+#[allow(unsafe_code)]
 mod entry;
 mod handles;
+mod hold;
 mod inject;
+#[allow(unsafe_code)]
 mod kernel;
+mod memory;
 mod more_functions;
 mod mps;
 mod profile;
+#[allow(unsafe_code)]
 mod ptx;
+#[allow(unsafe_code)]
 mod run;
 mod twins;
 mod world;
 
-pub use inject::{Hold, Injection};
+pub use hold::Hold;
+pub use inject::Injection;
 pub use kernel::{Kernel, Progress};
 pub use profile::Profile;
 
@@ -47,9 +57,9 @@ impl std::fmt::Debug for Sim {
 impl Sim {
     /// A machine with one GPU of 16 GiB and 8 multiprocessors.
     pub fn new(profile: Profile) -> Sim {
-        let sim = Sim(Arc::new(Mutex::new(World::new(profile))));
-        twins::install(&sim);
-        sim
+        let mut world = World::new(profile);
+        twins::install(&mut world.machine);
+        Sim(Arc::new(Mutex::new(world)))
     }
 
     /// A machine as environment variables describe it, for when it is in another process.
@@ -78,7 +88,7 @@ impl Sim {
             other => return Err(format!("RELIGHT_SIM_MPS is {other:?}; use 0 or 1")),
         }
         for rule in text("RELIGHT_SIM_FAIL").split(',').filter(|rule| !rule.trim().is_empty()) {
-            sim.inject(Injection::parse(rule.trim())?);
+            sim.inject(Injection::parse(rule.trim(), |name| entry::address_of(name).is_some())?);
         }
         Ok(sim)
     }
@@ -94,8 +104,7 @@ impl Sim {
         parameters: &[usize],
         run: impl Fn(&mut Kernel<'_>) -> Result<Progress, Code> + Send + Sync + 'static,
     ) {
-        let twin = kernel::Twin { parameters: parameters.into(), run: Box::new(run) };
-        self.world().machine.twins.insert(name.into(), Arc::new(twin));
+        self.world().machine.twin(name, parameters, run);
     }
 
     /// Makes calls fail. A failed call does nothing else.
@@ -119,7 +128,7 @@ impl Sim {
 
     /// Keeps every thread that calls `function` inside the driver until the result is dropped.
     pub fn hold(&self, function: &str) -> Hold {
-        Hold::new(self, function)
+        Hold::new(&self.0, function)
     }
 
     /// Leaves `function` out of every copy of the driver that is loaded from now on.
@@ -188,7 +197,7 @@ impl Sim {
     /// A newly loaded shared copy of the driver.
     #[doc(hidden)]
     pub fn source(&self) -> Box<dyn Source> {
-        Box::new(entry::Loaded::new(self, false))
+        Box::new(entry::Loaded::new(&self.0, false))
     }
 
     /// For the shared library: how its copy notices that it has been cut off, and how a blocked

@@ -1,9 +1,11 @@
 //! Running what is queued. Nothing runs until some call looks, so faults are reported late.
 
 use crate::calls::Call;
-use crate::kernel::{Kernel, Launch};
-use crate::world::{Id, Operation, READ, Thing, WRITE};
-use crate::{Profile, Progress};
+use crate::handles::Id;
+use crate::kernel::{Kernel, Launch, Progress};
+use crate::memory::{READ, WRITE};
+use crate::profile::Profile;
+use crate::world::{Operation, Thing};
 use relight_sys::Code;
 use relight_sys::types::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 use std::mem::transmute;

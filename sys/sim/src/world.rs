@@ -1,10 +1,10 @@
 //! All the simulator's state. One lock covers it.
 
-use crate::address_space::AddressSpace;
-use crate::handles::Handles;
-use crate::kernel::{Launch, Twin};
-use crate::{Injection, Profile};
-use memmap2::MmapRaw;
+use crate::handles::{Handles, Id};
+use crate::inject::Injection;
+use crate::kernel::{Kernel, Launch, Progress, Twin};
+use crate::memory::{Charge, Memory};
+use crate::profile::Profile;
 use relight_sys::Code;
 use relight_sys::drop_in_types::CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
 use relight_sys::types::*;
@@ -12,9 +12,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::sync::Arc;
 use std::time::Instant;
-
-/// A handle, or a device address.
-pub(crate) type Id = u64;
 
 pub(crate) struct World {
     pub machine: Machine,
@@ -137,12 +134,6 @@ pub(crate) enum Thing {
     Allocation(Arc<File>, Arc<Charge>),
 }
 
-/// Device memory that is in use until its last handle and mapping have gone.
-pub(crate) struct Charge {
-    pub device: CUdevice,
-    pub bytes: usize,
-}
-
 pub(crate) struct Node {
     pub operation: Operation,
     pub after: Vec<Id>,
@@ -209,36 +200,6 @@ pub(crate) enum Operation {
     },
 }
 
-#[derive(Default)]
-pub(crate) struct Memory {
-    pub regions: BTreeMap<Id, Region>,
-    pub freed: BTreeMap<usize, Vec<Id>>,
-    pub spent: Id,
-    pub borrowed: AddressSpace,
-    /// Whether a kernel has called `malloc`.
-    pub has_heap: bool,
-    pub regions_made: u64,
-}
-
-pub(crate) struct Region {
-    pub bytes: usize,
-    pub backing: Backing,
-    pub device: CUdevice,
-    /// The context that it dies with.
-    pub context: Option<Id>,
-    pub access: u32,
-    /// The devices that a mapping has been opened to.
-    pub readers: Vec<CUdevice>,
-    pub identity: u64,
-}
-
-pub(crate) enum Backing {
-    Device(Vec<u8>),
-    /// Registered at the region's own address.
-    Host,
-    Mapped(MmapRaw, Arc<Charge>),
-}
-
 impl World {
     pub fn new(profile: Profile) -> World {
         let has_watchdog = matches!(profile, Profile::Watchdog { .. });
@@ -287,6 +248,32 @@ impl World {
         }
     }
 
+    /// Under MPS, passes each new fault on to every client of its GPU.
+    pub fn spread_faults(&mut self) {
+        for (device, code) in std::mem::take(&mut self.machine.mps.faults) {
+            for &(_, id, _) in self.machine.owners.iter().filter(|owner| owner.0 == device) {
+                self.machine.mps.struck.push((device, id));
+                self.copies.entry(id).and_modify(|copy| {
+                    copy.poison.get_or_insert(code);
+                    copy.streams.values_mut().for_each(|stream| stream.queue.clear());
+                });
+            }
+        }
+    }
+
+    /// Under MPS, a client that leaves while its kernel runs takes the others with it.
+    fn disconnect(&mut self, id: Id) {
+        if let Some(copy) = self.copies.get(&id).filter(|_| self.machine.has_mps()) {
+            let running = copy.streams.values().filter(
+                |it| matches!(it.queue.front(), Some(Operation::Kernel(it)) if it.started.is_some()),
+            );
+            let devices = running.filter_map(|stream| copy.contexts.get(&stream.context));
+            self.machine.mps.faults.extend(devices.map(|it| (it.device, Code::LAUNCH_FAILED)));
+            self.spread_faults();
+        }
+        self.machine.mps.struck.retain(|client| client.1 != id);
+    }
+
     /// Ends the copy's work and takes back its share of the machine.
     pub fn cut_off(&mut self, id: Id) {
         self.disconnect(id);
@@ -300,6 +287,20 @@ impl World {
 }
 
 impl Machine {
+    pub fn has_mps(&self) -> bool {
+        self.attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) != 0
+    }
+
+    pub fn twin(
+        &mut self,
+        name: &str,
+        parameters: &[usize],
+        run: impl Fn(&mut Kernel<'_>) -> Result<Progress, Code> + Send + Sync + 'static,
+    ) {
+        let twin = Twin { parameters: parameters.into(), run: Box::new(run) };
+        self.twins.insert(name.into(), Arc::new(twin));
+    }
+
     pub fn attribute(&self, which: u32) -> i32 {
         self.attributes.get(&which).copied().unwrap_or(0)
     }
@@ -316,24 +317,3 @@ impl Machine {
         self.violations.push(text);
     }
 }
-
-impl Memory {
-    /// The host's pointer to `bytes` at `address`, if they all lie in one region that allows it.
-    pub fn locate(&mut self, address: Id, bytes: usize, access: u32) -> Result<*mut u8, Code> {
-        let (&start, region) =
-            self.regions.range_mut(..=address).next_back().ok_or(Code::ILLEGAL_ADDRESS)?;
-        let offset = (address - start) as usize;
-        if offset.saturating_add(bytes) > region.bytes || region.access & access != access {
-            return Err(Code::ILLEGAL_ADDRESS);
-        }
-        let base = match &mut region.backing {
-            Backing::Device(bytes) => bytes.as_mut_ptr(),
-            Backing::Host => start as *mut u8,
-            Backing::Mapped(map, _) => map.as_mut_ptr(),
-        };
-        Ok(base.wrapping_add(offset))
-    }
-}
-
-pub(crate) const READ: u32 = CU_MEM_ACCESS_FLAGS_PROT_READ;
-pub(crate) const WRITE: u32 = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;

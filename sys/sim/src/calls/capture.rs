@@ -1,7 +1,8 @@
 //! Stream capture. Other streams join one by waiting for an event that was recorded in it.
 
 use super::{Call, Out, Outcome};
-use crate::world::{Capture, Id, Operation};
+use crate::handles::Id;
+use crate::world::{Capture, Operation};
 use relight_sys::Code;
 use relight_sys::types::*;
 use std::collections::BTreeSet;

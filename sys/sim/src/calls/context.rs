@@ -1,8 +1,9 @@
 //! Contexts, owned and primary, and each thread's stack of them.
 
 use super::{Call, Out, Outcome};
-use crate::Profile;
-use crate::world::{Context, Id, Stream};
+use crate::handles::Id;
+use crate::profile::Profile;
+use crate::world::{Context, Stream};
 use relight_sys::Code;
 use relight_sys::types::*;
 use std::ffi::{c_int, c_uint};

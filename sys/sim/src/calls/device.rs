@@ -1,7 +1,7 @@
 //! Starting the driver, and describing devices.
 
 use super::{Call, Out, Outcome};
-use crate::Profile;
+use crate::profile::Profile;
 use relight_sys::Code;
 use relight_sys::types::*;
 use std::ffi::{c_char, c_int, c_uint};

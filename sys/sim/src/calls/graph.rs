@@ -1,7 +1,9 @@
 //! Graphs of kernels, copies and fills: building them, reading them back and running them.
 
 use super::{Call, Out, Outcome};
-use crate::world::{Id, Node, Operation, Thing, WRITE};
+use crate::handles::Id;
+use crate::memory::WRITE;
+use crate::world::{Node, Operation, Thing};
 use relight_sys::Code;
 use relight_sys::drop_in_types::*;
 use relight_sys::types::*;

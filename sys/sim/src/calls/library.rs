@@ -2,8 +2,9 @@
 //! when it first uses it.
 
 use super::{Call, Out, Outcome};
+use crate::handles::Id;
 use crate::ptx;
-use crate::world::{Id, Thing};
+use crate::world::Thing;
 use relight_sys::Code;
 use relight_sys::drop_in_types::CU_MODULE_LAZY_LOADING;
 use relight_sys::types::*;

@@ -1,9 +1,11 @@
 //! Allocating, registering, copying and filling.
 
 use super::{Call, Out, Outcome};
-use crate::Profile;
 use crate::address_space::PAGE;
-use crate::world::{Backing, Id, Operation, READ, Region, Thing, WRITE};
+use crate::handles::Id;
+use crate::memory::{Backing, READ, Region, WRITE};
+use crate::profile::Profile;
+use crate::world::{Operation, Thing};
 use relight_sys::Code;
 use relight_sys::types::*;
 use std::ffi::{c_uint, c_void};

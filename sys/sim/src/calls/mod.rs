@@ -21,7 +21,8 @@ mod unsimulated;
 mod user_objects;
 mod virtual_memory;
 
-use crate::world::{DriverCopy, Id, Machine, Thing, Thread};
+use crate::handles::Id;
+use crate::world::{DriverCopy, Machine, Thing, Thread};
 use relight_sys::Code;
 use relight_sys::types::*;
 use std::cell::Cell;

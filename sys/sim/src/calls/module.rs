@@ -2,9 +2,10 @@
 
 use super::device::put_text;
 use super::{Call, Out, Outcome};
+use crate::handles::Id;
 use crate::kernel::{Launch, Twin};
 use crate::ptx;
-use crate::world::{Id, Operation, Thing};
+use crate::world::{Operation, Thing};
 use relight_sys::Code;
 use relight_sys::types::*;
 use std::collections::BTreeMap;

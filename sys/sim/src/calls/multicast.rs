@@ -2,7 +2,7 @@
 //! bound when it was made. Only the object itself outlives its copy of the driver.
 
 use super::{Call, Outcome};
-use crate::world::Id;
+use crate::handles::Id;
 use relight_sys::Code;
 use relight_sys::types::*;
 

@@ -1,7 +1,8 @@
 //! Questions about an address.
 
 use super::{Call, Out, Outcome};
-use crate::world::{Backing, Id};
+use crate::handles::Id;
+use crate::memory::Backing;
 use relight_sys::Code;
 use relight_sys::drop_in_types::*;
 use relight_sys::types::*;

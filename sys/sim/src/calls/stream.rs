@@ -1,7 +1,8 @@
 //! Streams and events.
 
 use super::{BLOCKED, Call, Out, Outcome};
-use crate::world::{Id, Operation, Stream, Thing};
+use crate::handles::Id;
+use crate::world::{Operation, Stream, Thing};
 use relight_sys::Code;
 use relight_sys::types::*;
 use std::ffi::{c_int, c_uint};

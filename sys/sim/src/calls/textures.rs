@@ -1,7 +1,8 @@
 //! Texture objects over ordinary memory. They can be made and asked about, but no kernel reads one.
 
 use super::{Call, Out, Outcome};
-use crate::world::{Id, READ};
+use crate::handles::Id;
+use crate::memory::READ;
 use relight_sys::Code;
 use relight_sys::drop_in_types::CUDA_RESOURCE_DESC;
 use std::collections::BTreeMap;

@@ -2,7 +2,7 @@
 //! offers a program only the functions that its driver has.
 
 use super::{Call, Outcome};
-use crate::world::Id;
+use crate::handles::Id;
 use relight_sys::Code;
 use relight_sys::drop_in_types::{CUipcEventHandle, CUipcMemHandle};
 use relight_sys::types::{CUevent, CUstream};

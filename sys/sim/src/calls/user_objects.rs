@@ -1,7 +1,8 @@
 //! User objects. A destructor runs within the call that drops the last reference.
 
 use super::{Call, Out, Outcome};
-use crate::world::{Id, Thing};
+use crate::handles::Id;
+use crate::world::Thing;
 use relight_sys::Code;
 use relight_sys::drop_in_types::CU_GRAPH_USER_OBJECT_MOVE;
 

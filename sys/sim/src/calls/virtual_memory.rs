@@ -2,7 +2,9 @@
 //! really be passed to another process.
 
 use super::{Call, Out, Outcome};
-use crate::world::{Backing, Charge, Id, Region, Thing};
+use crate::handles::Id;
+use crate::memory::{Backing, Charge, Region};
+use crate::world::Thing;
 use relight_sys::Code;
 use relight_sys::types::*;
 use std::ffi::{c_uint, c_void};
