@@ -9,12 +9,15 @@ mod code;
 mod code_table;
 #[doc(hidden)]
 pub mod drop_in_types;
+#[cfg(feature = "restart")]
 #[doc(hidden)]
 pub mod hash;
 mod library;
 mod load_error;
 #[cfg(private_copies)]
 mod private;
+#[doc(hidden)]
+pub mod ranges;
 mod search;
 mod source;
 #[doc(hidden)]

@@ -88,7 +88,7 @@ impl<T: Pod> DurableBuffer<T> {
                 Ok(OwnedFd::from_raw_fd(fd))
             }
         })?;
-        let (address, uuid) = (reservation.0, generation.device.uuid.clone());
+        let (address, uuid) = (reservation.address(), generation.device.uuid.clone());
         let backing = Backing::Device { address, mapped_bytes, uuid };
         let store = Store::reserved(descriptor, bytes, backing, true, Some(reservation));
         Ok(DurableBuffer::of(store, address))
@@ -199,8 +199,8 @@ impl<T: Pod> DurableBuffer<T> {
                 let kind = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
                 api.cuMemImportFromShareableHandle(&mut allocation, shareable, kind)?;
                 mapping.allocation = Some(allocation);
-                address = reserve(api, span(bytes) as usize, hint)?;
-                mapping.reserved = Some((address, span(bytes) as usize));
+                address = reserve(api, span(bytes), hint)?;
+                mapping.reserved = Some((address, span(bytes)));
                 api.cuMemMap(address, bytes, 0, allocation, 0)?;
                 mapping.is_mapped = true;
                 mapping._guard = self.store.attachment(is_writable.then_some(&generation.domain));

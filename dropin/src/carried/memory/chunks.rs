@@ -1,13 +1,13 @@
 //! Allocations, cut from chunks of kept memory. Small ones share a chunk, as the driver's share a
 //! page, and a chunk goes back as soon as it is empty.
 
-use super::ranges::Ranges;
 use super::store::{self, Device, Physical, Store};
 use crate::driver::types::Pointer;
 use crate::driver::{Outcome, contexts, state};
 use relight::{Code, Inventory};
 use relight_sys::drop_in_types::CU_MEMHOSTALLOC_PORTABLE;
 use relight_sys::hash::WordMap;
+use relight_sys::ranges::Ranges;
 use relight_sys::types::*;
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -1,7 +1,6 @@
 //! Kept memory: device memory that outlives the driver, because it is virtual memory at our own
 //! addresses whose descriptors we hold, and pinned memory that is our own pages.
 //!
-//! - `ranges` hands out parts of a span of addresses.
 //! - `messages` pass descriptors on.
 //! - `holder` keeps descriptors outside the process's table.
 //! - `store` has the addresses and the physical memory.
@@ -16,7 +15,6 @@ pub mod mapped;
 pub mod messages;
 pub mod multicast;
 pub mod pools;
-mod ranges;
 mod stand_ins;
 pub mod store;
 

@@ -5,13 +5,13 @@
 //! stream has been seen to get past the free.
 
 use super::chunks::{ALIGNMENT, Allocation, Chunks, Owner, PoolId, round_up};
-use super::ranges::Ranges;
 use super::store::{self, Store};
 use crate::driver::{Outcome, contexts};
 use crate::work::captures;
 use crate::work::effect::{Span, Stream, Ticket};
 use relight::Code;
 use relight_sys::hash::WordMap;
+use relight_sys::ranges::Ranges;
 use relight_sys::types::*;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 

@@ -1,12 +1,12 @@
 //! The addresses and the physical memory that all kept device memory is made of.
 
 use super::holder::{Held, Holder};
-use super::ranges::Ranges;
 use crate::driver::settings::{SETTINGS, say};
 use crate::driver::types::Pointer;
 use crate::driver::{Failure, Function, Outcome, api, library, state};
 use relight::Code;
 use relight_sys::drop_in_types::*;
+use relight_sys::ranges::Ranges;
 use relight_sys::types::*;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -50,8 +50,7 @@ pub struct Store {
 
 impl Default for Store {
     fn default() -> Store {
-        let mut free = Ranges::default();
-        free.add(ADDRESSES);
+        let free = Ranges::from(ADDRESSES);
         let (stranded, holder, devices) = Default::default();
         Store { free, is_used: false, is_reserved: false, stranded, holder, devices }
     }
