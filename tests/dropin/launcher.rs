@@ -1,13 +1,13 @@
 //! `relight run` itself, and what a program under it hears on standard error.
 
-use crate::common::{
-    LONG, assert_has, build_library, drop_in_library, relight_program, sim_library,
-};
-use crate::cuda::*;
-use crate::harness::{TEST, Test, tests};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, Output};
+use support::common::{
+    LONG, assert_has, build_library, drop_in_library, relight_program, sim_library,
+};
+use support::cuda::*;
+use support::harness::{TEST, Test, tests};
 
 /// What these tests run.
 pub const PROGRAMS: &[Test] = tests![hang_and_reset, start_and_recover, outlast_the_deadline];

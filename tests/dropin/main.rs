@@ -1,34 +1,12 @@
 //! The drop-in driver in front of the simulator's shared library, each test in its own process.
 
-#[path = "../common/mod.rs"]
-mod common;
-#[allow(dead_code)]
-#[path = "../common/footprint.rs"]
-mod footprint;
-#[path = "../common/fork.rs"]
-mod fork;
-#[path = "../common/harness.rs"]
-mod harness;
-
-#[macro_use]
-mod cuda;
-
-mod carried;
-mod culprit;
-mod differential;
 mod launcher;
-mod lost_work;
-mod objects;
-mod other_threads;
-mod portable;
-mod recipes;
-mod replay;
-mod sharing;
 mod simulated;
-mod variables;
 
-use harness::{Test, tests};
+use portable::culprit;
 use std::process::ExitCode;
+use support::common;
+use support::harness::{self, Test, tests};
 
 const SIMULATED: &[Test] = tests![
     simulated::a_failure_at_any_call_of_a_recovery_loses_nothing,

@@ -1,14 +1,15 @@
 //! What needs the simulator: failures at each step, several GPUs, and long runs.
 
-use crate::common::{assert_has, eventually};
-use crate::cuda::*;
-use crate::footprint::Footprint;
 use relight::dropin::{Options, Outcome};
 use relight::{Action, Code, kernels};
 use relight_sys::types::{CUmemAccessDesc, CUmemAllocationProp, CUmemLocation};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
+use support::common::{assert_has, eventually};
+use support::cuda::*;
+use support::footprint::Footprint;
+use support::harness::skip;
 
 /// A restarted simulator reads this again.
 const FAIL: &str = "RELIGHT_SIM_FAIL";
@@ -88,7 +89,7 @@ pub fn a_sandbox_that_forbids_membarrier_changes_nothing() {
         assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter), 0);
         assert_eq!(libc::syscall(libc::SYS_membarrier, 0, 0, 0), -1);
     }
-    crate::other_threads::threads_that_keep_calling_get_a_right_value_or_an_error();
+    portable::other_threads::threads_that_keep_calling_get_a_right_value_or_an_error();
 }
 
 pub fn a_recovery_that_hangs_is_cut_off_at_its_limit() {
@@ -136,7 +137,7 @@ fn has_thread(name: &str) -> bool {
 /// The runtime calls the driver through export tables, which the gate does not see.
 pub fn a_call_through_an_export_table_never_meets_a_restarting_driver() {
     if !std::fs::read_to_string("/proc/cpuinfo").unwrap().contains(" ospke") {
-        return print!("[skipped: this processor has no protection keys] ");
+        skip("this processor has no protection keys");
     }
     let (_kit, is_over) = (Kit::in_primary(), AtomicBool::new(false));
     let table = made!(cuGetExportTable(0));

@@ -1,10 +1,10 @@
 //! What outlives a context, and what must not.
 
-use crate::common::*;
-use crate::footprint::soak;
 use crate::{driver, figure, open};
 use relight::{Access, Code, DurableBuffer, Isolation, Overdue, kernels};
 use std::time::Instant;
+use support::common::*;
+use support::footprint::soak;
 
 pub fn buffers_of_any_size_have_their_address_in_every_copy() {
     let places = [Isolation::Private, Isolation::Private, Isolation::Shared].map(open);

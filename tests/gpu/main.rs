@@ -4,19 +4,6 @@
 //! for over 4 s. It prints its figures. With `RELIGHT_DRIVER` naming the simulator's library it
 //! checks its own logic, at small sizes.
 
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../common/footprint.rs"]
-mod footprint;
-#[path = "../common/fork.rs"]
-mod fork;
-#[path = "../common/harness.rs"]
-mod harness;
-#[path = "../common/operations.rs"]
-mod operation_checks;
-#[path = "../common/timeline.rs"]
-mod timeline_checks;
-
 mod compiled;
 mod lasting;
 mod neighbours;
@@ -26,9 +13,10 @@ mod stopping;
 mod threads;
 mod timeline;
 
-use harness::{Test, tests};
 use relight::{Context, Driver, Isolation};
 use std::process::ExitCode;
+use support::common;
+use support::harness::{self, Test, tests};
 
 const TESTS: &[Test] = tests![
     resources::copies_fills_events_and_globals_give_the_right_values,

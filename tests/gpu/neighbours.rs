@@ -1,11 +1,11 @@
 //! Beside a host that uses the shared copy directly.
 
-use crate::common::*;
-use crate::fork::assert_in_fork;
 use crate::{driver, open};
 use relight::sys::*;
 use relight::{Action, Cause, Context, Error, Isolation};
 use std::ptr::null_mut;
+use support::common::*;
+use support::fork::assert_in_fork;
 
 fn current(api: &Api) -> CUcontext {
     let mut context = null_mut();

@@ -1,8 +1,9 @@
 //! Buffers, copies, branches, settings and arguments, against the real driver.
 
-use crate::{driver, open, operation_checks as checks};
+use crate::{driver, open};
 use relight::Context;
 use relight::Isolation::{Private, Shared};
+use support::operations as checks;
 
 macro_rules! in_both_isolations {
     ($($check:ident,)*) => {$(

@@ -1,8 +1,8 @@
 //! Each kind of resource, against the real driver.
 
-use crate::common::*;
 use crate::{figure, open};
 use relight::{Code, Context, Error, Isolation, kernels};
+use support::common::*;
 
 pub fn copies_fills_events_and_globals_give_the_right_values() {
     for isolation in [Isolation::Private, Isolation::Shared] {

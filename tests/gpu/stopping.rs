@@ -1,12 +1,12 @@
 //! Deadlines. `relight bench` times them; these show that the kernel really ends.
 
-use crate::common::*;
 use crate::open;
 use relight::sys::{Api, CallError};
 use relight::{Commits, Context, Deadline, DurableHost, Error, Isolation, OnTimeout, Overdue};
 use relight::{Result, kernels};
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
+use support::common::*;
 
 fn full_grid(context: &Context) -> u32 {
     let device = context.device();

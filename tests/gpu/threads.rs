@@ -1,12 +1,12 @@
 //! Many threads in one context, and teardown racing with their calls.
 
-use crate::common::*;
-use crate::footprint::{Footprint, open_devices};
 use crate::{driver, figure, open};
 use relight::{Context, DeviceBuffer, Error, Isolation, Policy, Result, Supervisor};
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
+use support::common::*;
+use support::footprint::{Footprint, open_devices};
 
 /// Makes a stream and a buffer, passes a value through them, and destroys both.
 fn one_job(context: &Context, kit: &Kit, value: u64) -> Result<u64> {

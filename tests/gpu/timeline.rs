@@ -1,11 +1,11 @@
 //! The timeline and its deadlines, against the real driver's ways of blocking.
 
-use crate::common::*;
-use crate::timeline_checks as checks;
 use crate::{driver, figure, open};
 use relight::Isolation::{Private, Shared};
 use relight::{Context, Deadline, Error, Overdue};
 use std::time::{Duration, Instant};
+use support::common::*;
+use support::timeline as checks;
 
 const PTX_HEADER: &str = ".version 7.0\n.target sm_70\n.address_size 64\n";
 

@@ -3,49 +3,14 @@
 //! It causes well over 100 faults and kills, and no kernel runs for over 4 s. It prints its
 //! figures. A test is skipped where its compiler or its framework is not installed.
 
-#[path = "../common/mod.rs"]
-mod common;
-#[allow(dead_code)]
-#[path = "../common/footprint.rs"]
-mod footprint;
-#[path = "../common/fork.rs"]
-mod fork;
-#[path = "../common/harness.rs"]
-mod harness;
-
-#[macro_use]
-#[path = "../dropin/cuda.rs"]
-mod cuda;
-
-#[path = "../dropin/carried.rs"]
-mod carried;
-#[path = "../dropin/culprit.rs"]
-mod culprit;
-#[path = "../dropin/differential.rs"]
-mod differential;
-#[path = "../dropin/lost_work.rs"]
-mod lost_work;
-#[path = "../dropin/objects.rs"]
-mod objects;
-#[path = "../dropin/other_threads.rs"]
-mod other_threads;
-#[path = "../dropin/portable.rs"]
-mod portable;
-#[path = "../dropin/recipes.rs"]
-mod recipes;
-#[path = "../dropin/replay.rs"]
-mod replay;
-#[path = "../dropin/sharing.rs"]
-mod sharing;
-#[path = "../dropin/variables.rs"]
-mod variables;
-
 mod hosts;
 mod with_cudarc;
 
-use harness::{Test, tests};
+use portable::culprit;
 use relight::Driver;
 use std::process::ExitCode;
+use support::common;
+use support::harness::{self, Test, tests};
 
 const CUDARC: &[Test] = tests![
     with_cudarc::a_program_that_resets_the_device_gets_a_new_context,

@@ -76,7 +76,7 @@ pub fn slices_streams_and_cublas_come_back() {
         program.fault();
         // SAFETY: no other thread calls CUDA.
         let report = unsafe { DropIn::find().unwrap().recover() }.unwrap();
-        assert_eq!(crate::cuda::suspects(&report), ["work_put"]);
+        assert_eq!(support::cuda::suspects(&report), ["work_put"]);
     }
     program.assert_works();
 }

@@ -1,8 +1,8 @@
 //! Counting this program's allocations. The driver's library has an allocator of its own.
 
-use crate::common::*;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use support::common::*;
 
 struct Counting(AtomicUsize);
 

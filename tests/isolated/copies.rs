@@ -1,13 +1,13 @@
 //! Loading and retiring private copies.
 
-use crate::common::*;
-use crate::footprint::{Footprint, cycle, open_devices, soak};
 use crate::{driver, private, set_env};
 use relight::{Context, CopyError, Deadline, Driver, Error, Isolation, Overdue};
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use support::common::*;
+use support::footprint::{Footprint, cycle, open_devices, soak};
 
 /// Opens files, maps memory and allocates, so that it gets the numbers and addresses that a copy
 /// has just let go of, and checks each a little later.

@@ -1,14 +1,14 @@
 //! Forks, exits and limits. A test that ends by exiting passes if the process does so with 0.
 
-use crate::common::*;
-use crate::footprint::{Footprint, cycle};
-use crate::fork::assert_in_fork;
 use crate::{driver, private, set_env};
 use relight::{Action, Context, Deadline, Driver, Error, Failure, Isolation, Policy, Supervisor};
 use std::cell::OnceCell;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
+use support::common::*;
+use support::footprint::{Footprint, cycle};
+use support::fork::assert_in_fork;
 
 pub fn a_missing_driver_names_the_paths_that_were_tried() {
     set_env("RELIGHT_DRIVER", "/no/such/libcuda.so.1");

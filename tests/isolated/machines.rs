@@ -1,14 +1,15 @@
 //! Other kinds of machine, on mocks: Nix, WSL, preloaded layers, MIG, old drivers under MPS, and
 //! processes with limits.
 
-use crate::common::*;
-use crate::fork::assert_in_fork;
-use crate::{driver, harness, private, set_env};
+use crate::{driver, private, set_env};
 use relight::Isolation::{Private, Shared};
 use relight::sim::{Injection, Sim};
 use relight::{Access, Code, Context, CopyError, Driver, DurableBuffer, Error, Monitor, Nvml};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use support::common::*;
+use support::fork::assert_in_fork;
+use support::harness;
 
 /// Builds one of the C files in this folder as the library `file`.
 fn build(source: &str, file: PathBuf, flags: &[&str]) -> PathBuf {
@@ -108,7 +109,7 @@ pub fn the_legacy_layout_puts_no_host_memory_among_the_durable_addresses() {
     // SAFETY: as above.
     match unsafe { command.pre_exec(set_layout) }.status() {
         Ok(status) => assert!(status.success()),
-        Err(error) => print!("[skipped, since the layout cannot be chosen here: {error}] "),
+        Err(error) => harness::skip(format!("the layout cannot be chosen here: {error}")),
     }
 }
 

@@ -1,15 +1,6 @@
 //! Tests that need a process to themselves: the real loader on the simulator's shared library,
 //! the life of the process, and workers.
 
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../common/footprint.rs"]
-mod footprint;
-#[path = "../common/fork.rs"]
-mod fork;
-#[path = "../common/harness.rs"]
-mod harness;
-
 mod allocation;
 mod copies;
 mod life;
@@ -17,9 +8,10 @@ mod machines;
 mod misfit;
 mod workers;
 
-use harness::{Test, tests};
 use relight::{Context, Driver, Isolation};
 use std::process::ExitCode;
+use support::common;
+use support::harness::{self, Test, tests};
 
 const TESTS: &[Test] = tests![
     allocation::a_launch_allocates_nothing,

@@ -1,10 +1,10 @@
 //! Private copies of `misfit.c`, a library that does what retirement cannot safely undo.
 
-use crate::common::*;
 use relight_sys::{Library, PrivateCopy, Source};
 use std::ffi::CStr;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use support::common::*;
 
 type Word = &'static AtomicI64;
 

@@ -1,8 +1,6 @@
 //! Process isolation.
 
-use crate::common::*;
-use crate::footprint::Footprint;
-use crate::{driver, harness};
+use crate::driver;
 use relight::process::{Service, Workers, WorkersBuilder};
 use relight::{Access, Commits, Context, Driver, DurableBuffer, DurableHost, Error, Failure};
 use relight::{Isolation, Job, Overdue, Policy, kernels};
@@ -10,6 +8,9 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::os::fd::AsRawFd;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
+use support::common::*;
+use support::footprint::Footprint;
+use support::harness;
 
 pub fn serve_if_worker() {
     Service::new("kit", |start| Kit::new(start.context()))

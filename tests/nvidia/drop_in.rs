@@ -1,13 +1,13 @@
 //! Restarts in place and the drop-in driver, with real drivers and a real cudart.
 
-use crate::common::assert_has;
-use crate::cuda::*;
-use crate::footprint::Footprint;
-use crate::fork::assert_in_fork;
 use relight::Code;
 use relight::dropin::Outcome;
 use relight_sys::restart::{Restartable, heap};
 use relight_sys::{Library, Source};
+use support::common::assert_has;
+use support::cuda::*;
+use support::footprint::Footprint;
+use support::fork::assert_in_fork;
 
 pub fn a_hundred_restarts_in_place_leave_nothing() {
     // SAFETY: this is NVIDIA's driver.

@@ -1,11 +1,11 @@
 //! Real drivers, which find no device here.
 
-use crate::common::*;
-use crate::footprint::Footprint;
-use crate::fork::assert_in_fork;
 use relight::{Action, Checkup, Code, Context, Driver, Error, Isolation};
 use relight_sys::{Api, Library, Source};
 use std::ffi::CString;
+use support::common::*;
+use support::footprint::Footprint;
+use support::fork::assert_in_fork;
 
 /// The functions that came after CUDA 11.4, and when.
 pub const LATER: [(&str, (u32, u32)); 5] = [

@@ -1,29 +1,14 @@
 //! NVIDIA's real libraries and headers, on a machine with no GPU. `.ci/nvidia` fetches them into
 //! the folder that `RELIGHT_NVIDIA` names, and runs this unprivileged.
 
-#[path = "../common/mod.rs"]
-mod common;
-#[allow(dead_code)]
-#[path = "../common/footprint.rs"]
-mod footprint;
-#[path = "../common/fork.rs"]
-mod fork;
-#[path = "../common/harness.rs"]
-mod harness;
-
-#[allow(dead_code, unused_macros)]
-#[macro_use]
-#[path = "../dropin/cuda.rs"]
-mod cuda;
-
 mod drop_in;
 mod headers;
 mod libraries;
 mod table;
 
-use harness::{Test, tests};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use support::harness::{self, Test, tests};
 
 const DRIVERS: &[Test] = tests![
     libraries::every_function_of_its_version_resolves,

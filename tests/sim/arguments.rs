@@ -1,10 +1,11 @@
 //! Arguments that are large, many or padded.
 
-use crate::common::*;
-use crate::{Lab, operation_checks as checks};
+use crate::Lab;
 use relight::Isolation::Private;
 use relight::sim::{Kernel, Progress};
 use relight::{Code, Context, Function};
+use support::common::*;
+use support::operations as checks;
 
 /// Defines a kernel that stores what `find` gives at its first argument.
 fn define(lab: &Lab, name: &str, others: &[usize], find: fn(&Kernel<'_>) -> Result<u64, Code>) {

@@ -1,11 +1,11 @@
 //! Bad input gets a typed error that names the cause, and leaves the context healthy.
 
 use crate::Lab;
-use crate::common::*;
 use proptest::prelude::*;
 use relight::Isolation::Private;
 use relight::sim::Injection;
 use relight::{Code, DurableBuffer, DurableHost, Error, kernels};
+use support::common::*;
 
 /// The smallest file with a cubin's structure: a header, names, and a table of two sections.
 fn cubin(machine: u16) -> Vec<u8> {

@@ -1,14 +1,15 @@
 //! Forking and joining streams, live and in a capture, and finding a handle's context.
 
-use crate::common::*;
-use crate::timeline_checks::Squares;
-use crate::{Lab, in_both_isolations, operation_checks as checks};
+use crate::{Lab, in_both_isolations};
 use relight::Isolation::{Private, Shared};
 use relight::sim::Progress;
 use relight::sys::CU_STREAM_CAPTURE_MODE_RELAXED;
 use relight::{Error, Overdue};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use support::common::*;
+use support::operations as checks;
+use support::timeline::Squares;
 
 #[test]
 fn forks_and_joins_order_streams_and_graphs() {

@@ -1,11 +1,12 @@
 //! Empty buffers, views, and copies of ranges and rectangles.
 
-use crate::common::*;
-use crate::timeline_checks::Squares;
-use crate::{Lab, in_both_isolations, operation_checks as checks};
+use crate::{Lab, in_both_isolations};
 use proptest::prelude::*;
 use relight::Isolation::Private;
 use relight::{Access, Copy2d, DurableBuffer, Error, Overdue};
+use support::common::*;
+use support::operations as checks;
+use support::timeline::Squares;
 
 #[test]
 fn empty_buffers_go_wherever_others_do() {

@@ -1,8 +1,8 @@
 //! `drill`, `matrix` and `bench`, as outside checks call them.
 
-use crate::common::*;
 use crate::{Run, relight};
 use serde_json::{Value, json};
+use support::common::*;
 
 const FOUR_KINDS: &str = "--fault illegal-address --fault misaligned --fault trap --fault assert";
 

@@ -1,6 +1,5 @@
 //! Deadlines, cancellation, kills, and threads that are blocked inside the driver.
 
-use crate::common::*;
 use crate::{BOTH, Lab};
 use relight::Isolation::{Private, Shared};
 use relight::sys::*;
@@ -8,6 +7,7 @@ use relight::{Action, Cancel, Cause, Commits, Context, Deadline, DurableHost, Er
 use relight::{OnTimeout, Overdue, kernels};
 use std::sync::Arc;
 use std::time::Duration;
+use support::common::*;
 
 /// Starts the cooperating kernel, one chunk a millisecond for 4 s.
 fn squares(context: &Context, kit: &Kit) -> (DurableHost<u64>, Commits) {

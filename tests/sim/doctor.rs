@@ -1,6 +1,5 @@
 //! `relight doctor`.
 
-use crate::common::*;
 use crate::verdicts::STARTS;
 use crate::watch::Tree;
 use crate::{Run, relight};
@@ -8,6 +7,7 @@ use serde_json::{Value, json};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
+use support::common::*;
 
 #[track_caller]
 fn unhealthy(command: &mut Command) -> Value {

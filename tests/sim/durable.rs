@@ -1,10 +1,10 @@
 //! Memory that outlives its context.
 
 use crate::Lab;
-use crate::common::*;
 use relight::Access::{ReadOnly, ReadWrite};
 use relight::Isolation::Private;
 use relight::{Code, Commits, DurableBuffer, DurableHost};
+use support::common::*;
 
 #[test]
 fn read_only_memory_keeps_its_address_and_contents_through_a_wild_store_and_a_kill() {

@@ -1,12 +1,12 @@
 //! Living beside a host runtime.
 
 use crate::Lab;
-use crate::common::*;
 use relight::Isolation::{Private, Shared};
 use relight::sys::*;
 use relight::{Action, Cause, Code, Context, Error, OnTimeout};
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
+use support::common::*;
 
 /// A runtime that has the primary context current, with a stream and a buffer.
 pub struct Runtime<'a> {

@@ -1,12 +1,12 @@
 //! The examples, run as their users would run them.
 
-use crate::common::*;
 use crate::{Run, without_gpu};
 use image::RgbImage;
 use relight::{Incident, Incidents};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
+use support::common::*;
 
 fn example(name: &str) -> Command {
     let program = sim_library().with_file_name("../examples").join(name);

@@ -1,13 +1,13 @@
 //! Holds each driver function of each public call in turn, and checks that the deadline is kept.
 
 use crate::Lab;
-use crate::common::*;
 use relight::Isolation::{Private, Shared};
 use relight::sys::Api;
 use relight::{Access, Action, Context, Deadline, DeviceBuffer, DurableBuffer, DurableHost, Error};
 use relight::{CachePreference, Copy2d, Limit};
 use relight::{Event, Graph, HostBuffer, Isolation, Module, Pool, Result, Stream, kernels};
 use std::time::Duration;
+use support::common::*;
 
 /// One thing of each kind, in a context that has a kernel running for ever.
 struct Things {

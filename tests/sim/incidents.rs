@@ -1,11 +1,11 @@
 //! Incident bundles.
 
 use crate::Lab;
-use crate::common::*;
 use crate::supervisor::supervise;
 use proptest::prelude::*;
 use relight::{Action, Code, Failure, Incident, Incidents, Job, Policy, Supervisor};
 use std::path::PathBuf;
+use support::common::*;
 
 const FORMAT_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/incident-format-1");
 

@@ -1,14 +1,14 @@
 //! When a deadline kills, and what it then reports.
 
 use crate::Lab;
-use crate::common::*;
 use crate::supervisor::supervise;
-use crate::timeline_checks::poll;
 use relight::Isolation::Private;
 use relight::{Cause, Deadline, Error, Job, Overdue, Policy, kernels};
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
+use support::common::*;
+use support::timeline::poll;
 
 /// Far longer than the watchdog takes to act.
 const A_WHILE: Duration = Duration::from_millis(500);

@@ -1,12 +1,5 @@
 //! The library and the program, on the simulated driver.
 
-#[path = "../common/mod.rs"]
-mod common;
-#[path = "../common/operations.rs"]
-mod operation_checks;
-#[path = "../common/timeline.rs"]
-mod timeline_checks;
-
 mod arguments;
 mod bad_input;
 mod branches;
@@ -40,6 +33,7 @@ use relight::sim::{Profile, Sim};
 use relight::{Context, ContextBuilder, Driver, Isolation};
 use std::ffi::OsStr;
 use std::process::Command;
+use support::common;
 
 const BOTH: [Isolation; 2] = [Isolation::Shared, Isolation::Private];
 

@@ -1,7 +1,6 @@
 //! Random programs against a model of what the safe API must do. The seed is fixed.
 
 use crate::Lab;
-use crate::common::*;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use relight::Isolation::{Private, Shared};
@@ -9,6 +8,7 @@ use relight::sim::Profile;
 use relight::{Access, Action, Context, DeviceBuffer, DurableBuffer, Error, Pool, Result, Tracked};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use support::common::*;
 
 #[derive(Clone, Debug)]
 enum Move {

@@ -2,8 +2,6 @@
 //! result only after it has been told of a stop that could have caused it. The seed is fixed.
 
 use crate::Lab;
-use crate::common::*;
-use crate::timeline_checks::{Squares, poll};
 use proptest::prelude::*;
 use relight::Isolation::Private;
 use relight::{Context, Deadline, Error, Overdue, Result};
@@ -11,6 +9,8 @@ use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::sync::mpsc::channel;
 use std::time::Duration;
+use support::common::*;
+use support::timeline::{Squares, poll};
 
 const LANES: usize = 3;
 const THREADS: usize = 3;

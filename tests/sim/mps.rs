@@ -1,12 +1,12 @@
 //! Under MPS, where a fault reaches every client and new ones are refused until those have gone.
 
 use crate::Lab;
-use crate::common::*;
 use crate::supervisor::supervise;
 use relight::Isolation::{Private, Shared};
 use relight::sys::CU_DEVICE_ATTRIBUTE_MPS_ENABLED;
 use relight::{Action, Code, Context, Deadline, Error, Health, Policy};
 use std::time::Duration;
+use support::common::*;
 
 fn lab() -> Lab {
     let lab = Lab::new();

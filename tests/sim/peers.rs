@@ -1,11 +1,12 @@
 //! Copies between contexts on two GPUs.
 
-use crate::common::*;
-use crate::timeline_checks::Squares;
-use crate::{BOTH, Lab, operation_checks as checks};
+use crate::{BOTH, Lab};
 use relight::Isolation::{Private, Shared};
 use relight::sim::{Injection, Profile, Progress};
 use relight::{Cancel, Code, Context, Deadline, Error, Isolation, Overdue};
+use support::common::*;
+use support::operations as checks;
+use support::timeline::Squares;
 
 fn on_two_gpus(lab: &Lab, isolations: [Isolation; 2]) -> [(Context, Kit); 2] {
     lab.sim.set_devices(2);

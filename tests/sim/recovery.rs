@@ -1,6 +1,5 @@
 //! Faults, health, stale handles and the recovery ladder.
 
-use crate::common::*;
 use crate::{BOTH, Lab};
 use relight::Isolation::{Private, Shared};
 use relight::sim::{Injection, Profile};
@@ -9,6 +8,7 @@ use relight::{Action, Cause, Code, Context, CopyError, Driver, Error, Recovery};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
+use support::common::*;
 
 fn names(report: &Recovery) -> Vec<&str> {
     report.steps.iter().map(|step| &*step.name).collect()

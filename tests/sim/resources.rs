@@ -1,11 +1,11 @@
 //! Memory, copies, streams, events, modules, launches, graphs and pools.
 
-use crate::common::*;
 use crate::{BOTH, Lab};
 use relight::Isolation::{Private, Shared};
 use relight::sim::{Profile, Progress};
 use relight::{Code, Error, kernels};
 use std::time::Duration;
+use support::common::*;
 
 #[test]
 fn reads_and_writes_of_any_size_arrive_from_more_threads_than_can_be_staged() {

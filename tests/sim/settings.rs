@@ -1,10 +1,11 @@
 //! Limits, cache preferences and occupancy.
 
-use crate::common::*;
-use crate::{Lab, in_both_isolations, operation_checks as checks};
+use crate::{Lab, in_both_isolations};
 use relight::Isolation::{Private, Shared};
 use relight::sim::{Injection, Profile};
 use relight::{CachePreference, Code, Error, Limit, OnTimeout, Overdue};
+use support::common::*;
+use support::operations as checks;
 
 #[test]
 fn occupancy_agrees_with_what_can_be_launched() {

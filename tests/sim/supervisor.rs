@@ -6,7 +6,6 @@ mod jobs;
 mod traffic;
 
 use crate::Lab;
-use crate::common::*;
 use relight::Isolation::{Private, Shared};
 use relight::sim::Injection;
 use relight::sys::*;
@@ -14,6 +13,7 @@ use relight::{Action, Code, Context, Error, Failure, Health, Job, Policy, Superv
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Barrier, Mutex};
 use std::time::Duration;
+use support::common::*;
 
 const FOR_EVER: Duration = Duration::from_secs(3600);
 

@@ -1,7 +1,6 @@
 //! Fails every driver call of a whole life in turn, in every way.
 
 use crate::Lab;
-use crate::common::*;
 use crate::embedding::Runtime;
 use relight::Isolation::{Private, Shared};
 use relight::sim::{Injection, Profile};
@@ -10,6 +9,7 @@ use relight::{
 };
 use relight::{CachePreference, Copy2d, Limit};
 use std::time::Duration;
+use support::common::*;
 
 /// One code of each class, and an unknown one.
 const CODES: [u32; 8] = [600, 1, 2, 46, 709, 700, 999, 4242];

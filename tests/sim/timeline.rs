@@ -1,13 +1,13 @@
 //! What has finished, what was stopped, and when a buffer may be freed.
 
-use crate::common::*;
 use crate::supervisor::supervise;
-use crate::timeline_checks::{self as checks, Squares, poll};
 use crate::{BOTH, Lab};
 use relight::Isolation::{Private, Shared};
 use relight::{Context, Error, Job, Overdue, Policy, Stream, Supervisor};
 use std::sync::Barrier;
 use std::time::Duration;
+use support::common::*;
+use support::timeline::{self as checks, Squares, poll};
 
 #[test]
 fn whoever_sees_stopped_work_finish_is_told() {

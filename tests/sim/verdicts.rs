@@ -1,12 +1,12 @@
 //! Verdicts on a driver that will not start, and what a monitor adds to them.
 
 use crate::Lab;
-use crate::common::*;
 use relight::Action::{self, *};
 use relight::Isolation::Private;
 use relight::sim::Injection;
 use relight::{Cancel, Code, Deadline, Device, Error, GpuStatus, Monitor};
 use std::collections::HashSet;
+use support::common::*;
 
 /// A code from `cuInit`, its action, and a part of its remedy.
 pub const STARTS: [(u32, Action, &str); 13] = [

@@ -1,13 +1,13 @@
 //! The driver watch, on stand-in trees.
 
 use crate::Lab;
-use crate::common::*;
 use proptest::prelude::*;
 use relight::Change::*;
 use relight::Isolation::Shared;
 use relight::{Driver, Host, KernelModule, Watch};
 use std::fs;
 use std::path::{Path, PathBuf};
+use support::common::*;
 
 /// Stand-ins for /proc, /sys and /dev, and a folder for the library.
 pub struct Tree(tempfile::TempDir);

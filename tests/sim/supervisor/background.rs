@@ -2,12 +2,12 @@
 
 use super::{FOR_EVER, assert_serves, settle, supervise};
 use crate::Lab;
-use crate::common::*;
 use relight::Isolation::Private;
 use relight::{Context, Control, Deadline, Failure, Health, Job, Policy, Supervisor};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::time::Duration;
+use support::common::*;
 
 #[test]
 fn a_health_callback_may_suspend_resume_and_close_its_supervisor() {

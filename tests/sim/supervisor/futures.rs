@@ -2,13 +2,13 @@
 
 use super::{FOR_EVER, supervise};
 use crate::Lab;
-use crate::common::*;
 use futures_lite::future::poll_once;
 use relight::Isolation::Private;
 use relight::{Cancel, Commits, Context, Deadline, Error, Failure, Job, Overdue, Policy, kernels};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
+use support::common::*;
 
 type Fallible<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 

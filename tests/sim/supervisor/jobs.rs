@@ -2,12 +2,12 @@
 
 use super::{FOR_EVER, assert_serves, supervise};
 use crate::Lab;
-use crate::common::*;
 use relight::{Cancel, Context, Deadline, Error, Failure, Job, Overdue, Policy, Supervisor};
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::scope;
 use std::time::Duration;
+use support::common::*;
 
 /// Runs `work` while a job that does nothing is running too, until that job's context is lost.
 fn beside_a_job<T>(supervisor: &Supervisor<Kit>, work: impl FnOnce() -> T) -> T {

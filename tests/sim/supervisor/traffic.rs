@@ -2,13 +2,13 @@
 
 use super::{assert_serves, settle};
 use crate::Lab;
-use crate::common::*;
 use relight::Isolation::Private;
 use relight::sim::Progress;
 use relight::{Code, Context, Failure, Function, Job, Policy, Result, Supervisor};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
+use support::common::*;
 
 const PTX: &str =
     ".version 7.0\n.target sm_70\n.address_size 64\n.entry gated(.param .u32 kind) { ret; }";

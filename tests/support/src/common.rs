@@ -1,5 +1,4 @@
-//! What all the suites share.
-#![allow(dead_code)]
+//! Assertions, the places of the built libraries, and a kit of kernels.
 
 use relight::{Context, Deadline, DeviceBuffer, Error, Function, Overdue, Result, Stream, kernels};
 use std::fmt::Debug;

@@ -48,6 +48,7 @@ pub fn call(address: usize, given: &[usize]) -> u32 {
 }
 
 /// Gives the code.
+#[macro_export]
 macro_rules! code {
     ($name:ident($($argument:expr),*)) => {
         $crate::cuda::call($crate::cuda::address_of(stringify!($name)), &[$($crate::cuda::Word::word($argument)),*])
@@ -55,20 +56,24 @@ macro_rules! code {
 }
 
 /// Asserts that the call works.
+#[macro_export]
 macro_rules! cu {
     ($name:ident($($argument:expr),*)) => {
-        assert_eq!(code!($name($($argument),*)), 0, stringify!($name))
+        assert_eq!($crate::code!($name($($argument),*)), 0, stringify!($name))
     };
 }
 
 /// Gives the word that the call stores through its first argument, which is left out.
+#[macro_export]
 macro_rules! made {
     ($name:ident($($argument:expr),*)) => {{
         let mut made = 0usize;
-        cu!($name(&mut made $(, $argument)*));
+        $crate::cu!($name(&mut made $(, $argument)*));
         made
     }};
 }
+
+pub use {code, cu, made};
 
 pub fn drop_in() -> DropIn {
     DropIn::find().unwrap()

@@ -1,12 +1,12 @@
 //! What `relight_recover` brings back, and what it says of the rest.
 
-use crate::common::{LONG, assert_has};
-use crate::cuda::*;
 use relight::dropin::{Options, Outcome};
 use relight::{Cause, Code, kernels};
 use relight_sys::drop_in_types::*;
 use relight_sys::types::*;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use support::common::{LONG, assert_has};
+use support::cuda::*;
 
 const PAGE: usize = 2 << 20;
 

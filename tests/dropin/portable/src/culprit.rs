@@ -1,13 +1,13 @@
 //! Naming the launch that faulted, and nobody else.
 
-use crate::common::assert_has;
-use crate::cuda::*;
-use crate::harness::{self, Test, tests};
 use crate::{culprit, replay};
 use relight::dropin::Report;
 use relight::kernels;
 use std::process::Command;
 use std::time::Duration;
+use support::common::assert_has;
+use support::cuda::*;
+use support::harness::{self, Test, tests};
 
 const LONG: Duration = Duration::from_secs(3);
 

@@ -1,10 +1,10 @@
 //! Random programs, run with and without recoveries at random points. Each read must give the plain
 //! run's value or an error. `RELIGHT_SEEDS` says how many programs to try.
 
-use crate::common::eventually;
-use crate::cuda::*;
 use relight::dropin::Options;
 use std::time::Duration;
+use support::common::eventually;
+use support::cuda::*;
 
 const LANES: usize = 3;
 const STEPS: usize = 60;

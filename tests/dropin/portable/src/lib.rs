@@ -1,9 +1,19 @@
-//! The tests that hold on any driver. The GPU suite runs them too.
+//! The drop-in's tests that hold on any driver. `tests/dropin` runs them on the simulator, and
+//! `tests/gpu_dropin` on a GPU.
+#![allow(missing_docs)]
 
-use crate::harness::{Test, tests};
-use crate::{
-    carried, differential, lost_work, objects, other_threads, recipes, sharing, variables,
-};
+mod carried;
+pub mod culprit;
+mod differential;
+mod lost_work;
+mod objects;
+pub mod other_threads;
+mod recipes;
+mod replay;
+mod sharing;
+mod variables;
+
+use support::harness::{Test, tests};
 
 pub const TESTS: &[Test] = tests![
     recipes::destroy_then_create_works_and_libraries_stay,

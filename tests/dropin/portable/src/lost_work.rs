@@ -1,7 +1,7 @@
 //! Who is told of lost work, and who is not.
 
-use crate::common::LONG;
-use crate::cuda::*;
+use support::common::LONG;
+use support::cuda::*;
 
 /// A stream whose work is lost, with an event behind that work and the word that it was to write.
 #[derive(Clone, Copy)]

@@ -1,10 +1,10 @@
 //! User objects and textures.
 
-use crate::common::eventually;
-use crate::cuda::*;
 use relight_sys::drop_in_types::*;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
+use support::common::eventually;
+use support::cuda::*;
 
 /// How often each object has been destroyed.
 static DESTROYED: [AtomicUsize; 4] = [const { AtomicUsize::new(0) }; 4];

@@ -1,13 +1,13 @@
 //! Other threads and forked children during a kill or a recovery.
 
-use crate::common::{LONG, eventually, on_another_thread};
-use crate::cuda::*;
-use crate::footprint::open_devices;
-use crate::fork::assert_in_fork;
 use relight::dropin::{Options, Outcome};
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread::{Scope, sleep};
+use support::common::{LONG, eventually, on_another_thread};
+use support::cuda::*;
+use support::footprint::open_devices;
+use support::fork::assert_in_fork;
 
 /// A panic in these threads ends the process, since the others would wait for that one for good.
 fn scope<'env, T>(work: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> T) -> T {

@@ -1,9 +1,9 @@
 //! A program's own recipes, with no call of relight's.
 
-use crate::common::{LONG, assert_has, assert_works};
-use crate::cuda::*;
 use relight::dropin::Outcome;
 use relight::{Code, Context, Driver, Isolation, kernels};
+use support::common::{LONG, assert_has, assert_works};
+use support::cuda::*;
 
 pub fn destroy_then_create_works_and_libraries_stay() {
     cu!(cuInit(0));
@@ -151,12 +151,12 @@ pub fn the_drivers_own_file_leads_to_the_drop_in() {
 pub fn relights_own_contexts_work_beside_the_programs() {
     let (kit, driver) = (Kit::in_primary(), Driver::load().unwrap());
     let private = Context::new(&driver, Isolation::Private).unwrap();
-    assert!(crate::common::Kit::new(&private).unwrap().fault().unwrap_err().is_sticky());
+    assert!(support::common::Kit::new(&private).unwrap().fault().unwrap_err().is_sticky());
     private.recover().unwrap();
     kit.assert_works();
 
     let shared = Context::new(&driver, Isolation::Shared).unwrap();
-    assert!(crate::common::Kit::new(&shared).unwrap().fault().unwrap_err().is_sticky());
+    assert!(support::common::Kit::new(&shared).unwrap().fault().unwrap_err().is_sticky());
     shared.recover().unwrap();
     [shared, private].iter().for_each(assert_works);
 }

@@ -1,8 +1,5 @@
 //! Saving the launch that faulted, and running it again.
 
-use crate::common::{assert_has, relight_program};
-use crate::cuda::*;
-use crate::harness::{self, Test, tests};
 use crate::replay;
 use relight::dropin::internal::Bundle;
 use serde_json::Value;
@@ -10,6 +7,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
+use support::common::{assert_has, relight_program};
+use support::cuda::*;
+use support::harness::{self, Test, tests};
 
 pub const TESTS: &[Test] = tests![
     replay::a_saved_launch_faults_again_with_its_own_memory,

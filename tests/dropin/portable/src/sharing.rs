@@ -1,6 +1,5 @@
 //! Memory and events that two processes share.
 
-use crate::cuda::*;
 use relight::Code;
 use relight::dropin::Options;
 use relight_sys::drop_in_types::CUipcMemHandle;
@@ -8,6 +7,8 @@ use relight_sys::types::*;
 use std::io::{BufRead, BufReader, Lines, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Duration;
+use support::cuda::*;
+use support::harness::skip;
 
 const IS_PEER: &str = "RELIGHT_TEST_PEER";
 const PAGE: usize = 2 << 20;
@@ -165,7 +166,7 @@ pub fn another_user_cannot_open_a_handle() {
     let theirs: Handle = peer.ask("share", &[5]).try_into().unwrap();
     // SAFETY: it takes a plain number.
     if unsafe { libc::seteuid(65534) } != 0 {
-        return println!("[not checked: only root can become another user]");
+        skip("only root can become another user");
     }
     assert_eq!(open("cuIpcOpenMemHandle_v2", theirs), [400, 0]);
     assert_eq!(peer.ask("open", &handle), [400, 0]);

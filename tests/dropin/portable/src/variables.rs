@@ -1,11 +1,11 @@
 //! Module variables, and the heap of a kernel's `malloc`.
 
-use crate::common::{assert_has, eventually};
-use crate::cuda::*;
 use relight::dropin::{Options, Outcome};
 use relight::kernels;
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use support::common::{assert_has, eventually};
+use support::cuda::*;
 
 const HEAD: &str = ".version 6.0\n.target sm_50\n.address_size 64";
 
