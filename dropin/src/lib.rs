@@ -18,6 +18,7 @@
 //! - `calls` has the handlers of the driver's functions.
 //! - `exports` is what programs call.
 #![cfg(all(target_os = "linux", target_env = "gnu"))]
+#![deny(unsafe_code)]
 
 #[macro_use]
 mod table;

@@ -38,6 +38,9 @@ def leaves_no_fault(monkeypatch):
     yield
     relight.unprotect()
     assert relight.recover().outcome == "nothing-wrong"
+    # A lost kernel may have named it, which a later test's isolated call would be told of.
+    gpu.scratch().zero_()
+    gpu.synchronize()
 
 
 @pytest.fixture

@@ -160,7 +160,7 @@ pub struct CUDA_ARRAY3D_DESCRIPTOR {
 }
 
 /// Some of a GPU's multiprocessors. It is only copied and compared.
-#[repr(C)]
+#[repr(C, align(8))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CUdevResource {
     pub words: [[c_uint; 12]; 3],

@@ -2,7 +2,9 @@
 
 use relight::dropin::{Options, Outcome};
 use relight::{Action, Code, kernels};
-use relight_sys::types::{CUmemAccessDesc, CUmemAllocationProp, CUmemLocation};
+use relight_sys::types::{
+    CUDA_MEMCPY2D, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation, Side2D,
+};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -239,7 +241,7 @@ pub fn both_gpus_come_back_with_their_peer_access() {
     near.assert_works();
 }
 
-pub fn a_plain_copy_works_between_gpus_without_peer_access() {
+pub fn each_kind_of_copy_works_between_gpus_without_peer_access() {
     set_env("RELIGHT_SIM_DEVICES", "2");
     let near = Kit::in_primary();
     write(near.cell, 8);
@@ -247,6 +249,19 @@ pub fn a_plain_copy_works_between_gpus_without_peer_access() {
     let far = Kit::new();
     cu!(cuMemcpyDtoDAsync_v2(far.cell, near.cell, 8, 0));
     assert_eq!(read(far.cell), 8);
+
+    write(near.cell, 9);
+    let side = |device| Side2D { memoryType: 2, device, pitch: 8, ..Default::default() };
+    let rows = CUDA_MEMCPY2D { src: side(near.cell), dst: side(far.cell), extent: [8, 1] };
+    cu!(cuMemcpy2DAsync_v2(&rows, 0));
+    assert_eq!(read(far.cell), 9);
+
+    let pinned = made!(cuMemAllocHost_v2(8));
+    write(pinned, 11);
+    write(near.cell, 10);
+    let (to, from) = ([far.cell, far.cell + 8], [near.cell, pinned]);
+    cu!(cuMemcpyBatchAsync_v2(&to, &from, &[8usize; 2], 2, 0, 0, 0, 0));
+    assert_eq!(to.map(read), [10, 11]);
 }
 
 /// One rank makes the object, and the others import it.
@@ -292,7 +307,7 @@ pub fn a_function_that_the_driver_lacks_is_not_found() {
     let has = |name| unsafe {
         libloading::Library::new("libcuda.so").unwrap().get::<usize>(name).is_ok()
     };
-    let names = ["cuCtxSynchronize_v2", "cuGreenCtxCreate", "cuCtxSynchronize", "relight_recover"];
+    let names = ["cuCtxSynchronize_v2", "cuGreenCtxGetId", "cuCtxSynchronize", "relight_recover"];
     assert_eq!(names.map(has), [false, false, true, true]);
 }
 

@@ -108,6 +108,9 @@ fn layouts(header: &str) -> Vec<String> {
         CUstreamBatchMemOpParams: pad;
         CUDA_RESOURCE_DESC: resType, res, flags;
         CUDA_TEXTURE_DESC: words as addressMode;
+        CUDA_RESOURCE_VIEW_DESC: words as format;
+        CUDA_ARRAY_DESCRIPTOR: Width, Height, Format, NumChannels;
+        CUDA_ARRAY3D_DESCRIPTOR: Width, Height, Depth, Format, NumChannels, Flags;
         CUDA_LAUNCH_PARAMS: function, gridDim as gridDimX, hStream, kernelParams;
         CUDA_MEM_ALLOC_NODE_PARAMS: poolProps, accessDescs, bytesize, dptr;
     }
@@ -116,6 +119,9 @@ fn layouts(header: &str) -> Vec<String> {
             CUDA_MEMCPY3D_BATCH_OP: src, dst, extent, srcAccessOrder, flags;
             CUmemcpy3DOperand: type_ as type, ptr as op;
         }
+    }
+    if header.contains("CUdevResource") {
+        claims.push(format!("sizeof(CUdevResource) == {}", size_of::<CUdevResource>()));
     }
     macro_rules! sides {
         ($($side:ident in $name:ident: $($field:ident as $theirs:ident),*;)*) => {$($(
@@ -142,7 +148,7 @@ pub fn constants_layouts_and_signatures_agree() {
     let (known, newer): (Vec<_>, Vec<_>) =
         codes.chain(constants).partition(|(name, _)| words.contains(name));
     let is_latest = header.contains("#define CUDA_VERSION 13");
-    assert!(newer.len() <= if is_latest { 0 } else { 24 }, "{newer:?}");
+    assert!(newer.len() <= if is_latest { 0 } else { 25 }, "{newer:?}");
 
     let values = known.iter().map(|(name, value)| format!("{name} == {value}"));
     let claims = values.chain(layouts(&header)).chain(signatures(&header));

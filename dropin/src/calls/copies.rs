@@ -52,6 +52,7 @@ pub fn to_host(call: &Call, stream: Option<CUstream>, from: CUdeviceptr, bytes: 
         return queue(call, stream.unwrap_or(0), &reads, &[]);
     }
     tracker::tell(call.local, queueing::question_of(call.stream(0), &reads))?;
+    tracker::lock().note_use(call.local, &reads);
     waits::finishing(call, call.stream(0))
 }
 

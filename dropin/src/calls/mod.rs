@@ -15,29 +15,50 @@
 //! - `launches`, `arrays` and `copies` say what each kind of work does.
 //! - `contexts` makes and ends contexts.
 
+#[allow(unsafe_code)]
 pub mod arrays;
 pub mod call;
+#[allow(unsafe_code)]
 pub mod captures;
+#[allow(unsafe_code)]
 pub mod code;
+#[allow(unsafe_code)]
 pub mod contexts;
+#[allow(unsafe_code)]
 pub mod copies;
 pub mod current;
+#[allow(unsafe_code)]
 pub mod events;
+#[allow(unsafe_code)]
 pub mod graphs;
+#[allow(unsafe_code)]
 pub mod green;
+#[allow(unsafe_code)]
 pub mod images;
+#[allow(unsafe_code)]
 pub mod ipc;
+#[allow(unsafe_code)]
 pub mod launches;
 pub mod losses;
+#[allow(unsafe_code)]
 pub mod memory;
+#[allow(unsafe_code)]
 pub mod multicast;
 pub mod objects;
+#[allow(unsafe_code)]
 pub mod pointers;
+#[allow(unsafe_code)]
 pub mod pools;
+#[allow(unsafe_code)]
 mod queueing;
+#[allow(unsafe_code)]
 pub mod settings;
+#[allow(unsafe_code)]
 pub mod streams;
 pub mod textures;
+#[allow(unsafe_code)]
 pub mod user_objects;
+#[allow(unsafe_code)]
 pub mod virtual_memory;
+#[allow(unsafe_code)]
 pub mod waits;

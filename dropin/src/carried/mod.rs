@@ -16,22 +16,33 @@
 //! - `graphs` are graphs and executable graphs.
 //! - `progress` keeps all of them up to date as work is seen to finish.
 
+#[allow(unsafe_code)]
 pub mod arrays;
+#[allow(unsafe_code)]
 pub mod code;
 pub mod graphs;
+#[allow(unsafe_code)]
 pub mod green;
+#[allow(unsafe_code)]
 pub mod heap;
 pub mod kind;
 pub mod memory;
 pub mod objects;
+#[allow(unsafe_code)]
 pub mod parameters;
+#[allow(unsafe_code)]
 pub mod progress;
 pub mod record;
+#[allow(unsafe_code)]
 pub mod replay;
 pub mod sharing;
+#[allow(unsafe_code)]
 pub mod textures;
+#[allow(unsafe_code)]
 pub mod times;
+#[allow(unsafe_code)]
 mod tools;
+#[allow(unsafe_code)]
 pub mod user_objects;
 pub mod variables;
 

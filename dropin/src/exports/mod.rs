@@ -8,14 +8,24 @@
 //! - `interface` has the functions that relight adds.
 //! - `digest`, `guard`, `own_work` and `precise` serve the Python package.
 
+#[allow(unsafe_code)]
 mod digest;
 mod dispatch;
+#[allow(unsafe_code)]
 mod entry;
+#[allow(unsafe_code)]
 mod guard;
+#[allow(unsafe_code)]
 mod interface;
+#[allow(unsafe_code)]
 mod loader;
+#[allow(unsafe_code)]
 mod lookup;
+#[allow(unsafe_code)]
 mod own_work;
+#[allow(unsafe_code)]
 mod precise;
+#[allow(unsafe_code)]
 mod profiler;
+#[allow(unsafe_code)]
 mod redirect;

@@ -11,14 +11,18 @@
 //! - `deadline` and `guards` are the two limits on waiting.
 //! - `watchdog` is the thread that enforces both.
 
+#[allow(unsafe_code)]
 pub mod activity;
 mod ages;
 pub mod culprit;
 pub mod deadline;
 pub mod guards;
+#[allow(unsafe_code)]
 pub mod health;
+#[allow(unsafe_code)]
 pub mod interrupt;
 pub mod kill;
 pub mod machine;
+#[allow(unsafe_code)]
 pub mod suspects;
 pub mod watchdog;

@@ -8,10 +8,14 @@
 //! - `processors` waits until each thread has had its turn to run.
 //! - `strays` holds back threads that enter the driver by another way than the gate.
 
+#[allow(unsafe_code)]
 mod barrier;
 pub mod control;
 pub mod passage;
+#[allow(unsafe_code)]
 mod processors;
 pub mod protocol;
+#[allow(unsafe_code)]
 pub mod strays;
+#[allow(unsafe_code)]
 pub mod threads;

@@ -5,9 +5,12 @@
 //! - `reset` is the way in for a program's own recipes.
 //! - `request` is the way in for a program that asks for a recovery.
 
+#[allow(unsafe_code)]
 mod attempt;
 pub mod reports;
+#[allow(unsafe_code)]
 pub mod request;
+#[allow(unsafe_code)]
 pub mod reset;
 
 pub use attempt::available;

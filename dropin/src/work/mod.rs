@@ -12,10 +12,13 @@
 //! - `callbacks` runs the program's host callbacks.
 //! - `model` tries the interleavings of work, waits and a recovery.
 
+#[allow(unsafe_code)]
 pub mod board;
+#[allow(unsafe_code)]
 pub mod callbacks;
 pub mod captures;
 pub mod effect;
+#[allow(unsafe_code)]
 pub mod frameworks;
 pub mod ledger;
 #[cfg(test)]

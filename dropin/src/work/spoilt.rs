@@ -82,12 +82,16 @@ impl Spoilt {
         }
     }
 
+    /// The key and the end of each spoilt range that overlaps `range`.
+    fn overlapping(&self, range: &Range<usize>) -> Vec<((usize, usize), usize)> {
+        let near = (range.start.saturating_sub(self.longest), 0)..(range.end.max(range.start), 0);
+        self.lost.range(near).filter(|it| *it.1 > range.start).map(|it| (*it.0, *it.1)).collect()
+    }
+
     /// Removes each spoilt range that overlaps `range`, unless `stays` holds of its author. Returns
     /// the authors of all that overlap.
     fn take(&mut self, range: &Range<usize>, stays: impl Fn(usize) -> bool) -> Vec<usize> {
-        let near = (range.start.saturating_sub(self.longest), 0)..(range.end.max(range.start), 0);
-        let overlapping = self.lost.range(near).filter(|(_, end)| **end > range.start);
-        let keys: Vec<_> = overlapping.map(|(&key, _)| key).collect();
+        let keys: Vec<_> = self.overlapping(range).into_iter().map(|it| it.0).collect();
         keys.iter().filter(|key| !stays(key.1)).for_each(|key| _ = self.lost.remove(key));
         keys.into_iter().map(|key| key.1).collect()
     }
@@ -99,14 +103,21 @@ impl Spoilt {
         authors.into_iter().any(|author| author != thread)
     }
 
-    /// Notes that new work names memory, which may therefore have been written again. Returns
-    /// whether isolated work has met a loss that its author has yet to hear of.
-    pub fn name(&mut self, notices: &Notices, effect: &Effect<'_>, is_isolated: bool) -> bool {
+    /// Notes that a copy or a fill replaces these bytes.
+    pub fn overwrite(&mut self, range: &Range<usize>) {
+        for (key, end) in self.overlapping(range) {
+            if range.start <= key.0 && end <= range.end {
+                self.lost.remove(&key);
+            }
+        }
+    }
+
+    /// Notes that new work uses this memory, and may write it again. Returns whether isolated work
+    /// has thereby met a loss that its author has yet to hear of.
+    pub fn note_use(&mut self, notices: &Notices, range: &Range<usize>, is_isolated: bool) -> bool {
         let is_unheard = |author| notices.owed_to(author).is_some();
-        let named = [effect.reads, effect.writes].into_iter().filter(|&it| it != ANYWHERE);
-        let authors =
-            named.flatten().flat_map(|it| self.take(it, |it| !is_isolated && is_unheard(it)));
-        authors.filter(|&author| is_isolated && is_unheard(author)).count() > 0
+        let authors = self.take(range, |author| !is_isolated && is_unheard(author));
+        is_isolated && authors.into_iter().any(is_unheard)
     }
 
     pub fn forget_stream(&mut self, ledger: &Ledger, stream: Stream) {

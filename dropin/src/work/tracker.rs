@@ -1,6 +1,6 @@
 //! The ledger and the notices of this process, under one lock.
 
-use super::effect::{Effect, Span, Stream, Ticket};
+use super::effect::{ANYWHERE, Effect, Span, Stream, Ticket};
 use super::frameworks;
 use super::ledger::{self, Author, Ledger};
 use super::notices::{Asker, Notices, Question, Threads};
@@ -10,6 +10,7 @@ use crate::driver::Outcome;
 use crate::gate::threads::{self, Local};
 use crate::locks::{Guard, Lock, Rank};
 use relight::Code;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 #[derive(Default)]
@@ -70,13 +71,27 @@ impl Tracker {
     /// Follows the memory of work that has just been queued, for the sake of isolated calls.
     #[inline(never)]
     pub fn follow_memory(&mut self, local: &Local, effect: &Effect<'_>, ticket: Ticket) {
-        let Tracker { ledger, notices, spoilt } = self;
-        let (Asker { thread, is_helper }, is_isolated) = (asker(local), local.is_isolated.get());
-        if !is_isolated && !is_helper {
-            spoilt.add(ledger, effect, ticket, thread);
+        let Asker { thread, is_helper } = asker(local);
+        if !local.is_isolated.get() && !is_helper {
+            self.spoilt.add(&self.ledger, effect, ticket, thread);
         }
-        if !spoilt.is_empty() && spoilt.name(notices, effect, is_isolated) {
-            local.has_used_spoilt.set(true);
+        if effect.launched != 0 {
+            self.note_use(local, effect.writes);
+        } else if effect.writes != ANYWHERE {
+            effect.writes.iter().for_each(|range| self.spoilt.overwrite(range));
+        }
+        self.note_use(local, effect.reads);
+    }
+
+    /// Notes that a kernel names this memory, or that a copy shows it to the host.
+    pub fn note_use(&mut self, local: &Local, ranges: &[Range<usize>]) {
+        if self.spoilt.is_empty() || ranges == ANYWHERE {
+            return;
+        }
+        for range in ranges {
+            if self.spoilt.note_use(&self.notices, range, local.is_isolated.get()) {
+                local.has_used_spoilt.set(true);
+            }
         }
     }
 

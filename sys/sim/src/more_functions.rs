@@ -27,9 +27,26 @@ macro_rules! with_more_functions {
             cuMulticastAddDevice(object: u64, device: CUdevice);
             cuMulticastBindMem(object: u64, at: usize, memory: u64, offset: usize, bytes: usize, flags: u64);
             cuMulticastUnbind(object: u64, device: CUdevice, at: usize, bytes: usize);
+            cuMemcpy3DAsync_v2(copy: *const CUDA_MEMCPY3D, stream: CUstream);
+            cuMemcpy3DPeerAsync(copy: *const CUDA_MEMCPY3D, stream: CUstream);
+            cuMemcpyBatchAsync_v2(to: *const u64, from: *const u64, bytes: *const usize, count: usize, attributes: usize, indices: usize, attribute_count: usize, stream: CUstream);
+            cuArray3DCreate_v2(array: *mut u64, description: *const CUDA_ARRAY3D_DESCRIPTOR);
+            cuArrayDestroy(array: u64);
+            cuSurfObjectCreate(surface: *mut u64, resource: *const CUDA_RESOURCE_DESC);
+            cuSurfObjectDestroy(surface: u64);
             cuTexObjectCreate(texture: *mut u64, resource: *const CUDA_RESOURCE_DESC, sampling: usize, view: usize);
             cuTexObjectGetResourceDesc(resource: *mut CUDA_RESOURCE_DESC, texture: u64);
             cuTexObjectDestroy(texture: u64);
+
+            cuDeviceGetDevResource(device: CUdevice, resource: *mut CUdevResource, which: c_uint);
+            cuGreenCtxGetDevResource(green: u64, resource: *mut CUdevResource, which: c_uint);
+            cuDevSmResourceSplitByCount(groups: *mut CUdevResource, count: *mut c_uint, whole: *const CUdevResource, remainder: *mut CUdevResource, flags: c_uint, least: c_uint);
+            cuDevResourceGenerateDesc(description: *mut u64, resources: *const CUdevResource, count: c_uint);
+            cuGreenCtxCreate(green: *mut u64, description: u64, device: CUdevice, flags: c_uint);
+            cuGreenCtxDestroy(green: u64);
+            cuCtxFromGreenCtx(context: *mut u64, green: u64);
+            cuGreenCtxStreamCreate(stream: *mut CUstream, green: u64, flags: c_uint, priority: c_int);
+            cuStreamGetGreenCtx(stream: CUstream, green: *mut u64);
 
             cuStreamCreate(stream: *mut CUstream, flags: c_uint);
             cuStreamGetFlags(stream: CUstream, flags: *mut c_uint);
@@ -64,6 +81,10 @@ macro_rules! with_more_functions {
             cuGraphAddKernelNode_v2(node: *mut u64, graph: u64, after: *const u64, count: usize, launch: *const CUDA_KERNEL_NODE_PARAMS_v2);
             cuGraphAddMemcpyNode(node: *mut u64, graph: u64, after: *const u64, count: usize, copy: *const CUDA_MEMCPY3D, context: u64);
             cuGraphAddMemsetNode(node: *mut u64, graph: u64, after: *const u64, count: usize, fill: *const CUDA_MEMSET_NODE_PARAMS, context: u64);
+            cuGraphAddMemAllocNode(node: *mut u64, graph: u64, after: *const u64, count: usize, allocation: *mut CUDA_MEM_ALLOC_NODE_PARAMS);
+            cuGraphAddMemFreeNode(node: *mut u64, graph: u64, after: *const u64, count: usize, address: u64);
+            cuGraphMemAllocNodeGetParams(node: u64, allocation: *mut CUDA_MEM_ALLOC_NODE_PARAMS);
+            cuGraphMemFreeNodeGetParams(node: u64, address: *mut u64);
             cuGraphAddDependencies_v2(graph: u64, from: *const u64, to: *const u64, data: usize, count: usize);
             cuGraphExecUpdate_v2(executable: u64, graph: u64, result: usize);
             cuGraphExecKernelNodeSetParams_v2(executable: u64, node: u64, launch: *const CUDA_KERNEL_NODE_PARAMS_v2);

@@ -126,6 +126,7 @@ impl Call<'_> {
                     }
                 }
             }
+            Operation::GraphMemory(..) => {}
             Operation::Free(address) => self.release_region(*address),
         }
         Ok(Progress::Done)

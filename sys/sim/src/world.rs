@@ -131,6 +131,10 @@ pub(crate) enum Thing {
         references: u32,
     },
     Pool,
+    /// Its address, and its extent with the width in bytes.
+    Array(Id, [usize; 3]),
+    /// A resource, a description or a green context, with its count of multiprocessors.
+    Share(u32),
     Allocation(Arc<File>, Arc<Charge>),
 }
 
@@ -144,6 +148,8 @@ pub(crate) struct Node {
 #[derive(Default)]
 pub(crate) struct Stream {
     pub context: Id,
+    /// Its green context, or zero.
+    pub green: Id,
     pub queue: VecDeque<Operation>,
     pub capture: Option<Capture>,
     /// It runs on until it is empty.
@@ -192,6 +198,8 @@ pub(crate) enum Operation {
     /// The record that was pending when the wait was queued.
     Await(Option<u64>),
     Free(Id),
+    /// A graph's node that allocates this memory, or with no length frees it. It is there all along.
+    GraphMemory(Id, Option<usize>),
     /// One that has a stream is told it, and a code.
     Callback {
         function: usize,

@@ -9,9 +9,13 @@
 //! - `rebuild` makes the graphs and the executable graphs again after a restart.
 
 pub mod known;
+#[allow(unsafe_code)]
 pub mod node;
+#[allow(unsafe_code)]
 mod rebuild;
+#[allow(unsafe_code)]
 pub mod scratch;
+#[allow(unsafe_code)]
 mod slots;
 pub mod summary;
 

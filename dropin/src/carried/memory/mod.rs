@@ -9,13 +9,20 @@
 //! - `mapped` is the virtual memory that the program manages itself.
 //! - `stand_ins` maps something where memory has been freed.
 
+#[allow(unsafe_code)]
 pub mod chunks;
+#[allow(unsafe_code)]
 mod holder;
+#[allow(unsafe_code)]
 pub mod mapped;
 pub mod messages;
+#[allow(unsafe_code)]
 pub mod multicast;
+#[allow(unsafe_code)]
 pub mod pools;
+#[allow(unsafe_code)]
 mod stand_ins;
+#[allow(unsafe_code)]
 pub mod store;
 
 use super::kind::{Carried, Keep};

@@ -5,6 +5,8 @@
 //! - `events` say in shared pages how far each record of an event has got.
 //! - `handles` are what programs pass on, and what their owners answer.
 
+#[allow(unsafe_code)]
 pub mod events;
 pub mod handles;
+#[allow(unsafe_code)]
 pub mod peers;

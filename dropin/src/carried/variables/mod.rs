@@ -9,11 +9,16 @@
 //! - `blocks` and `holes` make a restarted driver choose the same addresses.
 //! - `restore` brings them back.
 
+#[allow(unsafe_code)]
 mod blocks;
+#[allow(unsafe_code)]
 pub mod copies;
+#[allow(unsafe_code)]
 pub mod groups;
+#[allow(unsafe_code)]
 mod holes;
 mod layout;
+#[allow(unsafe_code)]
 mod restore;
 
 use super::kind::{Carried, Keep};

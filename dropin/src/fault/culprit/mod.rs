@@ -10,14 +10,22 @@
 //! - `incident` saves a launch for a replay.
 //! - `verdict` weighs all of that.
 
+#[allow(unsafe_code)]
 pub mod arguments;
 pub mod captured;
+#[allow(unsafe_code)]
 pub mod detail;
+#[allow(unsafe_code)]
 mod incident;
+#[allow(unsafe_code)]
 pub mod launcher;
+#[allow(unsafe_code)]
 pub mod markers;
+#[allow(unsafe_code)]
 mod native;
+#[allow(unsafe_code)]
 pub mod python;
+#[allow(unsafe_code)]
 pub mod shadows;
 pub mod stalls;
 pub mod verdict;

@@ -29,7 +29,7 @@ pub fn rows(bench: &Bench) -> Fallible<Vec<Row>> {
     let mut through_run = Command::new(std::env::current_exe()?);
     through_run.args(["run", "--", "true"]);
     Ok(vec![
-        reset.row("drop-in-reset", "ms", "a new process").ratio_at_most(0.6),
+        reset.row("drop-in-reset", "ms", "restarting a driver-API program").ratio_at_most(0.6),
         inside
             .recovery
             .row("drop-in-recover-10k-objects", "ms", "1,000 objects")

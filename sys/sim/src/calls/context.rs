@@ -3,7 +3,7 @@
 use super::{Call, Out, Outcome};
 use crate::handles::Id;
 use crate::profile::Profile;
-use crate::world::{Context, Stream};
+use crate::world::{Context, Stream, Thing};
 use relight_sys::Code;
 use relight_sys::types::*;
 use std::ffi::{c_int, c_uint};
@@ -63,7 +63,8 @@ impl Call<'_> {
 
     /// A primary context can be made current even while it is reset.
     pub(super) fn check_context(&mut self, id: Id) -> Outcome {
-        if self.copy.contexts.contains_key(&id) || self.is_primary(id) {
+        let is_green = matches!(self.copy.things.get(&id), Some((_, Thing::Share(_))));
+        if self.copy.contexts.contains_key(&id) || self.is_primary(id) || is_green {
             return Ok(());
         }
         self.misuse("the context is stale");

@@ -191,6 +191,58 @@ impl Call<'_> {
         unsafe { self.add_listed(node, graph, after, count, operation) }
     }
 
+    /// As in the real driver, the address comes from a large reservation, and so moves in a restart.
+    pub unsafe fn cuGraphAddMemAllocNode(
+        &mut self,
+        node: *mut Id,
+        graph: Id,
+        after: *const Id,
+        count: usize,
+        allocation: *mut CUDA_MEM_ALLOC_NODE_PARAMS,
+    ) -> Outcome {
+        let (context, allocation) = (self.context()?, unsafe { &mut *allocation });
+        let bytes = allocation.bytesize;
+        let address =
+            self.allocate_at(bytes, Some(context), |call| call.borrow_pages(256 << 20))?;
+        allocation.dptr = address as usize;
+        let operation = Operation::GraphMemory(address, Some(bytes));
+        unsafe { self.add_listed(node, graph, after, count, operation) }
+    }
+
+    pub unsafe fn cuGraphAddMemFreeNode(
+        &mut self,
+        node: *mut Id,
+        graph: Id,
+        after: *const Id,
+        count: usize,
+        address: Id,
+    ) -> Outcome {
+        unsafe { self.add_listed(node, graph, after, count, Operation::GraphMemory(address, None)) }
+    }
+
+    pub unsafe fn cuGraphMemAllocNodeGetParams(
+        &mut self,
+        node: Id,
+        allocation: *mut CUDA_MEM_ALLOC_NODE_PARAMS,
+    ) -> Outcome {
+        let Operation::GraphMemory(address, Some(bytesize)) = self.node(node)?.operation else {
+            return Err(Code::INVALID_VALUE);
+        };
+        let mut found =
+            CUDA_MEM_ALLOC_NODE_PARAMS { bytesize, dptr: address as usize, ..Default::default() };
+        found.poolProps.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+        found.poolProps.location =
+            CUmemLocation { type_: CU_MEM_LOCATION_TYPE_DEVICE, id: self.device()? };
+        unsafe { allocation.put(found) }
+    }
+
+    pub unsafe fn cuGraphMemFreeNodeGetParams(&mut self, node: Id, address: *mut Id) -> Outcome {
+        match self.node(node)?.operation {
+            Operation::GraphMemory(freed, None) => unsafe { address.put(freed) },
+            _ => Err(Code::INVALID_VALUE),
+        }
+    }
+
     pub unsafe fn cuGraphAddDependencies_v2(
         &mut self,
         _: Id,
@@ -228,6 +280,9 @@ impl Call<'_> {
             Operation::Kernel(_) => CU_GRAPH_NODE_TYPE_KERNEL,
             Operation::Copy { .. } => CU_GRAPH_NODE_TYPE_MEMCPY,
             Operation::Fill { .. } => CU_GRAPH_NODE_TYPE_MEMSET,
+            Operation::Await(None) => CU_GRAPH_NODE_TYPE_EMPTY,
+            Operation::GraphMemory(_, Some(_)) => CU_GRAPH_NODE_TYPE_MEM_ALLOC,
+            Operation::GraphMemory(_, None) => CU_GRAPH_NODE_TYPE_MEM_FREE,
             _ => return Err(Code::NOT_SUPPORTED),
         };
         unsafe { kind.put(found) }

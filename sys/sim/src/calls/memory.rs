@@ -66,7 +66,7 @@ impl Call<'_> {
         is_whole.then(|| self.copy.memory.borrowed.take_pages(bytes as Id))?
     }
 
-    fn allocate_at(
+    pub(super) fn allocate_at(
         &mut self,
         bytes: usize,
         context: Option<Id>,
@@ -270,7 +270,12 @@ impl Call<'_> {
         bytes: usize,
         stream: CUstream,
     ) -> Outcome {
-        // Between two GPUs, mapped memory must have been opened to the other.
+        self.check_reach(to, from)?;
+        self.queue_copy(to, from, bytes, stream)
+    }
+
+    /// Between two GPUs, mapped memory must have been opened to the other.
+    pub(super) fn check_reach(&self, to: Id, from: Id) -> Outcome {
         let mapping = |address| {
             let (start, region) = self.copy.memory.regions.range(..=address).next_back()?;
             let is_in = address - start < region.bytes as Id;
@@ -281,7 +286,7 @@ impl Call<'_> {
         {
             return Err(Code::INVALID_VALUE);
         }
-        self.queue_copy(to, from, bytes, stream)
+        Ok(())
     }
 
     fn queue_copy(&mut self, to: Id, from: Id, bytes: usize, stream: CUstream) -> Outcome {
@@ -317,6 +322,7 @@ impl Call<'_> {
         self.stream(stream)?;
         let CUDA_MEMCPY2D { src, dst, extent: extent @ [width, height] } = unsafe { *copy };
         let (to, from) = (self.rows(dst, extent, WRITE)?, self.rows(src, extent, READ)?);
+        self.check_reach(to.0, from.0)?;
         self.enqueue(stream, Operation::CopyRows { to, from, width, height })
     }
 

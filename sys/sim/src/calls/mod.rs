@@ -4,10 +4,12 @@
 //! reason: the caller must pass what the real function requires.
 #![allow(non_snake_case, clippy::too_many_arguments, clippy::undocumented_unsafe_blocks)]
 
+mod arrays;
 mod capture;
 mod context;
 mod device;
 mod graph;
+mod green;
 mod library;
 mod memory;
 mod module;

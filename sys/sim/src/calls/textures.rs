@@ -1,10 +1,10 @@
-//! Texture objects over ordinary memory. They can be made and asked about, but no kernel reads one.
+//! Texture objects. They can be made and asked about, but no kernel reads one.
 
 use super::{Call, Out, Outcome};
 use crate::handles::Id;
 use crate::memory::READ;
 use relight_sys::Code;
-use relight_sys::drop_in_types::CUDA_RESOURCE_DESC;
+use relight_sys::drop_in_types::{CU_RESOURCE_TYPE_ARRAY, CUDA_RESOURCE_DESC};
 use std::collections::BTreeMap;
 
 impl Call<'_> {
@@ -22,7 +22,11 @@ impl Call<'_> {
         _: usize,
     ) -> Outcome {
         let resource = unsafe { *resource };
-        self.copy.memory.locate(resource.res[0] as Id, 1, READ).map_err(|_| Code::INVALID_VALUE)?;
+        let address = match resource.resType {
+            CU_RESOURCE_TYPE_ARRAY => self.array(resource.res[0] as Id)?.0,
+            _ => resource.res[0] as Id,
+        };
+        self.copy.memory.locate(address, 1, READ).map_err(|_| Code::INVALID_VALUE)?;
         let textures = self.textures()?;
         let number = (1..).find(|it| !textures.contains_key(it)).ok_or(Code::OUT_OF_MEMORY)?;
         textures.insert(number, resource);

@@ -2,9 +2,12 @@
 //! `tests/gpu_dropin` on a GPU.
 #![allow(missing_docs)]
 
+mod arrays;
 mod carried;
 pub mod culprit;
 mod differential;
+pub mod graph_memory;
+mod green;
 mod lost_work;
 mod objects;
 pub mod other_threads;
@@ -40,6 +43,13 @@ pub const TESTS: &[Test] = tests![
     objects::a_user_object_is_destroyed_once_with_its_last_holder,
     objects::a_user_object_is_destroyed_after_a_fault_without_any_recovery,
     objects::textures_keep_their_numbers,
+    arrays::an_array_comes_back_with_all_that_was_copied_into_it,
+    arrays::a_texture_keeps_its_array_and_may_outlive_it,
+    arrays::an_array_that_has_had_a_surface_is_named_and_lost_only_by_consent,
+    green::a_green_context_comes_back_with_its_share_and_its_streams,
+    green::a_green_context_that_has_been_current_is_named_until_it_is_destroyed,
+    graph_memory::a_graph_that_frees_what_it_allocates_comes_back,
+    graph_memory::a_graph_whose_memory_outlives_its_launch_is_named,
     sharing::either_process_recovers_and_both_go_on_with_the_same_memory,
     sharing::a_handle_that_cannot_be_opened_gives_an_error,
     sharing::another_user_cannot_open_a_handle,
