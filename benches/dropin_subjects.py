@@ -68,13 +68,17 @@ def catalogue() -> Subject:
     warnings.simplefilter("ignore")
     cases = list(imported("python/tests", "outside_suites.catalogue").cases("cuda"))
     for case in cases:
-        case.make_samples()
+        # Some samples cannot be made on some GPUs. Their case then runs nothing.
+        with contextlib.suppress(Exception):
+            case.make_samples()
 
     def whole_pass() -> list[list[bool]]:
         failures = [[isinstance(it, Exception) for it in case.run()] for case in cases]
         torch.cuda.synchronize()
         return failures
 
+    working = sum(not all(failures) for failures in whole_pass())
+    print(f"{working} of the catalogue's {len(cases)} operators run here", flush=True)
     return with_pytorch(whole_pass)
 
 

@@ -11,6 +11,16 @@ from .numba_driver_worker import SHARING
 
 CASES_IN_A_TURN = 3
 
+# Cases of these take from seconds to a minute each, so they come after all of the others.
+SLOW = (
+    "cudapy.test_array_alignment",
+    "cudapy.test_cache_hints",
+    "cudapy.test_caching",
+    "cudapy.test_transpose",
+    "cudapy.test_vector_type",
+    "doc_examples.test_random",
+)
+
 
 def work(journal, shard, shards):
     from numba.cuda import dispatcher
@@ -18,8 +28,12 @@ def work(journal, shard, shards):
     runner = numba_cases.Runner(journal)
     runner.recover_within(dispatcher, "launch", lambda case: case.__module__)
     files = [it for it in numba_cases.files("cudapy", "doc_examples") if it != SHARING]
-    numbered = [pair for file in files[shard::shards] for pair in enumerate(runner.load(file))]
-    runner.run([case for _, case in sorted(numbered, key=lambda it: it[0] // CASES_IN_A_TURN)])
+    turns = {
+        case: (file in SLOW, number // CASES_IN_A_TURN)
+        for file in files[shard::shards]
+        for number, case in enumerate(runner.load(file))
+    }
+    runner.run(sorted(turns, key=turns.get))
 
 
 if __name__ == "__main__":
