@@ -1,5 +1,6 @@
 """These tests run the installed package, on a GPU or on the library in RELIGHT_DRIVER."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -40,6 +41,9 @@ def leaves_no_fault(monkeypatch):
     assert relight.recover().outcome == "nothing-wrong"
     # A lost kernel may have named it, which a later test's isolated call would be told of.
     gpu.scratch().zero_()
+    # This thread may be told here of work that the test's other threads lost.
+    with contextlib.suppress(gpu.CudaError):
+        gpu.synchronize()
     gpu.synchronize()
 
 

@@ -25,7 +25,7 @@ from relight._dropin import NATIVE
 
 # These blocks are output, diagrams and other programs' settings. The crate's tests have the samples
 # in Rust and C, and .ci/ship builds the README's.
-OTHER_LANGUAGES = {"text", "mermaid", "yaml", "ini", "rust", "c", "cpp"}
+OTHER_LANGUAGES = {"text", "mermaid", "yaml", "ini", "rust", "rust,test_harness", "c", "cpp"}
 
 # For each command: a file that CI runs, and the words in it that do the same, in a debug build.
 RUN_ELSEWHERE = {
