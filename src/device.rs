@@ -1,5 +1,6 @@
 //! GPUs and their attributes.
 
+use crate::attribute::attribute;
 use crate::{Error, Result};
 use relight_sys::types::*;
 use relight_sys::{Api, CallError, Code};
@@ -125,13 +126,6 @@ fn count(api: &Api) -> Result<u32> {
         Ok(count @ 1..) => Ok(count),
         _ => Err(Error::Driver { call: "cuDeviceGetCount", code: Code::NO_DEVICE }),
     }
-}
-
-pub(crate) fn attribute(api: &Api, device: CUdevice, which: u32) -> Result<i32, CallError> {
-    let mut value = 0;
-    // SAFETY: the pointer is to a live integer, and the driver checks the two numbers.
-    unsafe { api.cuDeviceGetAttribute(&mut value, which, device) }?;
-    Ok(value)
 }
 
 fn describe(api: &Api, ordinal: u32) -> Result<(CUdevice, Device), CallError> {

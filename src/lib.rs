@@ -48,6 +48,7 @@
 //! | `cuda-driver-sys` | handle conversions for programs built on that crate |
 //! | `cli` (default) | the `relight` program, and the first five above |
 
+mod attribute;
 #[cfg(all(feature = "process", target_os = "linux"))]
 mod checkup;
 #[cfg(feature = "cuda-driver-sys")]

@@ -3,7 +3,7 @@
 //! There a fault reaches every client of the GPU, and none is told whose it was. New clients are
 //! refused until all of those have gone. Ending a client while its kernel runs can corrupt the others.
 
-use crate::device::attribute;
+use crate::attribute::attribute;
 use relight_sys::types::{CU_DEVICE_ATTRIBUTE_MPS_ENABLED, CUdevice};
 use relight_sys::{Api, CallError, Code};
 

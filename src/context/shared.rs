@@ -132,7 +132,7 @@ impl Context {
         let generation = self.current()?;
         generation
             .domain
-            .call(|api| crate::device::attribute(api, generation.raw_device, attribute))
+            .call(|api| crate::attribute::attribute(api, generation.raw_device, attribute))
     }
 
     /// The device's free memory, in bytes.

@@ -1,18 +1,16 @@
 //! A worker process, as its parent sees it.
 
 use super::channel::Frame;
-use super::message::{DriverChoice, Greeting, Reply, Request, SharedMemory};
-use super::{Child, Trouble, WorkersBuilder};
-use crate::device::Choice;
+use super::message::{Reply, Request};
+use super::{Child, Trouble};
 use crate::report::Journal;
 use crate::resource::durable::Store;
-use crate::supervisor::{Attempt, Builder, Built, Description, NotBuilt, Unit};
-use crate::{Access, Action, Cause, Deadline, Device, Driver, Error, Fault, Inventory, OnTimeout};
-use crate::{Overdue, Result, Teardown, Verdict, Version, mps};
+use crate::supervisor::{Attempt, Description, Unit};
+use crate::{Cause, Deadline, Device, Error, Fault, Inventory, OnTimeout};
+use crate::{Overdue, Result, Teardown, Version};
 use relight_sys::lock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use std::any::Any;
 use std::panic::Location;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -25,7 +23,7 @@ const PROOF_LIMIT: Duration = Duration::from_secs(10);
 
 pub(super) struct Worker {
     line: Mutex<Line>,
-    device: Device,
+    pub device: Device,
     version: Version,
     most_output_bytes: usize,
     writable: Vec<Arc<Store>>,
@@ -45,121 +43,14 @@ struct Line {
     is_owed: bool,
 }
 
-impl Builder for WorkersBuilder {
-    fn build_first(&self, _: Option<Duration>) -> Built {
-        self.build(None, &Journal::default(), None)
-    }
-
-    fn build(&self, lost: Option<&dyn Unit>, journal: &Journal, _: Option<Duration>) -> Built {
-        let lost = lost.and_then(|unit| (unit as &dyn Any).downcast_ref::<Worker>());
-        if let Some(lost) = lost.filter(|lost| lost.device.obstacle_to_overlap().is_some()) {
-            journal.extend(&lost.retire().steps);
-        }
-        let deadline = Deadline::after(self.start_limit).scope(Deadline::current);
-        let mut child = journal.step("spawn", || self.program.spawn(&self.service))?;
-        child.output_allowance = self.most_output_bytes;
-        child.may_kill =
-            self.kill_under_mps || !lost.map_or_else(mps::has_control_socket, |it| it.device.mps);
-        let reply = self.greet(&mut child, lost, &deadline).map_err(|trouble| match trouble {
-            Trouble::Late(Error::Cancelled) => Error::Cancelled,
-            _ => worker_error(format!(
-                "the worker did not start: {}; check that main begins by offering the service {:?}",
-                child.describe_end(&trouble),
-                self.service
-            )),
-        })?;
-        let (device, (major, minor)) = match reply {
-            Reply::Started { device, version, steps } => {
-                journal.extend(&steps);
-                (*device, version)
-            }
-            Reply::NoContext { verdict, steps } => {
-                journal.extend(&steps);
-                let time = steps.iter().map(|step| step.time).sum();
-                return Err(Error::never_made(verdict, steps, time).into());
-            }
-            Reply::Failed { message, code } => {
-                let failed = journal.step("set-up", || Err(Error::Worker { message, code }));
-                return failed.map_err(NotBuilt::in_set_up);
-            }
-            _ => {
-                return Err(worker_error("the worker broke the protocol; check its program").into());
-            }
-        };
-        child.may_kill = device.allows_kills(self.kill_under_mps);
-        let writable = self.shared.iter().filter(|shared| shared.2 == Access::ReadWrite);
-        Ok(Arc::new(Worker {
-            line: Mutex::new(Line { child, is_owed: false }),
-            device,
-            version: Version { major, minor },
-            most_output_bytes: self.most_output_bytes,
-            writable: writable.map(|shared| shared.1.clone()).collect(),
-            end: OnceLock::new(),
-            retiring: crate::Cancel::new(),
-            is_retired: AtomicBool::new(false),
-            may_have_work: AtomicBool::new(false),
-            has_unwanted_work: AtomicBool::new(false),
-        }))
-    }
-
-    fn driver(&self) -> &Driver {
-        &self.driver
-    }
-
-    fn diagnose(&self, error: &Error) -> Verdict {
-        match error {
-            Error::Unrecovered(report) if report.verdict.action != Action::NewProcess => {
-                report.verdict.clone()
-            }
-            Error::Forked => self.driver.diagnose(error, crate::Isolation::Shared),
-            _ => Verdict::new(
-                Action::Wait,
-                error.code(),
-                error.to_string(),
-                "another worker is tried later",
-            ),
-        }
-    }
-}
-
-impl WorkersBuilder {
-    fn greet(
-        &self,
-        child: &mut Child,
-        lost: Option<&Worker>,
-        deadline: &Deadline,
-    ) -> Result<Reply, Trouble> {
-        let describe = |(name, store, access): &(String, Arc<Store>, Access)| SharedMemory {
-            name: name.clone(),
-            bytes: store.bytes,
-            backing: store.backing.clone(),
-            may_write: *access == Access::ReadWrite && store.may_write,
-        };
-        let greeting = Greeting {
-            relight_version: env!("CARGO_PKG_VERSION").into(),
-            driver: DriverChoice::of(&self.driver),
-            device: lost.map_or(self.device.clone(), |lost| Choice::Uuid(lost.device.uuid.clone())),
-            sync_launches: self.sync_launches,
-            kill_under_mps: self.kill_under_mps,
-            is_successor: lost.is_some(),
-            most_message_bytes: self.most_message_bytes,
-            shared: self.shared.iter().map(describe).collect(),
-        };
-        child.channel.stage(&greeting, &()).map_err(Trouble::Broken)?;
-        child.channel.most_bytes = self.most_message_bytes.max(1);
-        child.flush(deadline)?;
-        for (_, store, _) in &self.shared {
-            child.pass(std::os::fd::AsFd::as_fd(&store.descriptor), deadline)?;
-        }
-        Ok(reply_from(child, deadline)?.0)
-    }
-}
-
-fn worker_error(message: impl Into<String>) -> Error {
+pub(super) fn worker_error(message: impl Into<String>) -> Error {
     Error::Worker { message: message.into(), code: None }
 }
 
-fn reply_from(child: &mut Child, deadline: &Deadline) -> Result<(Reply, Frame), Trouble> {
+pub(super) fn reply_from(
+    child: &mut Child,
+    deadline: &Deadline,
+) -> Result<(Reply, Frame), Trouble> {
     let mut frame = child.receive(deadline)?;
     let reply =
         frame.next().map_err(|why| Trouble::Broken(format!("it sent a broken message: {why}")))?;
@@ -167,6 +58,27 @@ fn reply_from(child: &mut Child, deadline: &Deadline) -> Result<(Reply, Frame), 
 }
 
 impl Worker {
+    pub fn new(
+        child: Child,
+        device: Device,
+        version: Version,
+        most_output_bytes: usize,
+        writable: Vec<Arc<Store>>,
+    ) -> Worker {
+        Worker {
+            line: Mutex::new(Line { child, is_owed: false }),
+            device,
+            version,
+            most_output_bytes,
+            writable,
+            end: OnceLock::new(),
+            retiring: crate::Cancel::new(),
+            is_retired: AtomicBool::new(false),
+            may_have_work: AtomicBool::new(false),
+            has_unwanted_work: AtomicBool::new(false),
+        }
+    }
+
     pub fn run<R: DeserializeOwned>(
         &self,
         job: &str,

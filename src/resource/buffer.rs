@@ -1,6 +1,7 @@
 //! Typed device memory.
 
-use super::{bytes_or_zero_for, debug_as};
+use super::debug_as;
+use super::sizes::bytes_or_zero_for;
 #[cfg(doc)]
 use crate::Error;
 use crate::context::{Generation, Handle, Object, Space};
@@ -160,6 +161,13 @@ impl<T: Pod> DeviceBuffer<T> {
     /// As [`DeviceSlice::cast`].
     pub fn cast<U: Pod>(&self) -> Result<DeviceSlice<'_, U>> {
         DeviceSlice::from(self).cast()
+    }
+}
+
+impl<'a, T> From<&'a DeviceBuffer<T>> for DeviceSlice<'a, T> {
+    fn from(buffer: &'a DeviceBuffer<T>) -> Self {
+        let DeviceBuffer { ref handle, address, len, is_writable, .. } = *buffer;
+        DeviceSlice { handle, address, len, is_writable, is_whole: true, values: PhantomData }
     }
 }
 

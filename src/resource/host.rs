@@ -1,6 +1,7 @@
 //! Pinned host memory that hands out slices.
 
-use super::{bytes_or_zero_for, debug_as, host_bytes_for};
+use super::debug_as;
+use super::sizes::{bytes_or_zero_for, host_bytes_for};
 use crate::context::Pinned;
 use crate::{Context, Error, Result};
 use bytemuck::Pod;

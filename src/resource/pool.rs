@@ -1,6 +1,7 @@
 //! Stream-ordered allocation.
 
-use super::{bytes_or_zero_for, debug_as};
+use super::debug_as;
+use super::sizes::bytes_or_zero_for;
 use crate::context::{Handle, Object};
 use crate::domain::Raw;
 use crate::timeline::Name;

@@ -1,6 +1,7 @@
 //! Raw handles going in and out, and raw calls through the gate.
 
-use super::{bytes_or_zero_for, debug_as};
+use super::debug_as;
+use super::sizes::bytes_or_zero_for;
 use crate::context::{Handle, Object};
 use crate::domain::{CallKind, buffer_id};
 use crate::timeline::StreamKind;

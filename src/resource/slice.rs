@@ -2,13 +2,14 @@
 
 use super::debug_as;
 use crate::context::Handle;
-use crate::{DeviceBuffer, Error, Result};
+use crate::{Error, Result};
 use bytemuck::Pod;
 use std::any::type_name;
 use std::marker::PhantomData;
 use std::ops::{Bound, Range, RangeBounds};
 
-/// A part of a [`DeviceBuffer`]. Work that uses it counts as using the whole buffer.
+/// A part of a [`DeviceBuffer`](crate::DeviceBuffer). Work that uses it counts as using the whole
+/// buffer.
 #[derive(Clone, Copy)]
 pub struct DeviceSlice<'a, T> {
     pub(super) handle: &'a Handle,
@@ -17,7 +18,7 @@ pub struct DeviceSlice<'a, T> {
     pub(super) is_writable: bool,
     /// Whether it is all of its buffer.
     pub(super) is_whole: bool,
-    values: PhantomData<T>,
+    pub(super) values: PhantomData<T>,
 }
 
 debug_as!(DeviceSlice<'a, T>, address, len);
@@ -51,7 +52,8 @@ impl<'a, T> DeviceSlice<'a, T> {
         self.len == 0
     }
 
-    /// Its device address. See [`DeviceBuffer::address`] for what taking it means.
+    /// Its device address. See [`DeviceBuffer::address`](crate::DeviceBuffer::address) for what
+    /// taking it means.
     pub fn address(&self) -> u64 {
         self.handle.uses.expose();
         self.address
@@ -120,12 +122,5 @@ impl<'a, T> DeviceSlice<'a, T> {
 
     pub(super) fn bytes(&self) -> usize {
         self.len * size_of::<T>()
-    }
-}
-
-impl<'a, T> From<&'a DeviceBuffer<T>> for DeviceSlice<'a, T> {
-    fn from(buffer: &'a DeviceBuffer<T>) -> Self {
-        let DeviceBuffer { ref handle, address, len, is_writable, .. } = *buffer;
-        DeviceSlice { handle, address, len, is_writable, is_whole: true, values: PhantomData }
     }
 }

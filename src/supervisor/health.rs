@@ -1,7 +1,6 @@
 //! Whether jobs can run, and the thread that tells the user's callback.
 
 use super::counters::Problems;
-use super::policy::OnHealth;
 use crate::{Deadline, Error, Result, Verdict};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -19,6 +18,8 @@ pub enum Health {
     /// Jobs fail at once or fall back, for this reason.
     Unavailable(Verdict),
 }
+
+pub(super) type OnHealth = Arc<dyn Fn(&Health) + Send + Sync>;
 
 /// The callback has a thread to itself, so that it runs under no lock and holds nothing up.
 pub(super) struct Announcer {

@@ -1,34 +1,30 @@
 //! Bundles that record why a job was blamed.
 
-use super::Job;
-use super::engine::Engine;
-use super::unit::Description;
-use crate::{Deadline, Device, Error, Fault, Inventory, Result, Step, Verdict};
+use crate::{Device, Error, Fault, Inventory, Result, Step, Verdict};
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 1;
 const PREFIX: &str = "incident-";
 const UNFINISHED: &str = ".unfinished-incident-";
 const REPORT: &str = "incident.json";
 const INPUT: &str = "input.bin";
 const IMAGE: &str = "image.bin";
 const LONGEST_REPORT: u64 = 16 << 20;
-const LONGEST_NAME: usize = 4096;
 
 /// A folder of incident bundles. Each is a folder with `incident.json` and, if the job had
 /// input, `input.bin`. A bundle appears whole or not at all.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Incidents {
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
     most_bundles: usize,
-    most_input_bytes: usize,
+    pub(super) most_input_bytes: usize,
 }
 
 /// The report in a bundle.
@@ -68,7 +64,7 @@ pub struct Incident {
     /// How much of that is in the bundle.
     pub saved_input_bytes: u64,
     #[serde(skip)]
-    bundle: PathBuf,
+    pub(super) bundle: PathBuf,
 }
 
 impl Incidents {
@@ -125,7 +121,7 @@ impl Incidents {
         Ok(paths)
     }
 
-    fn write(&self, incident: &Incident, input: Option<&[u8]>) -> io::Result<PathBuf> {
+    pub(super) fn write(&self, incident: &Incident, input: Option<&[u8]>) -> io::Result<PathBuf> {
         let (report, input) = (serde_json::to_vec_pretty(incident)?, input.map(|it| (INPUT, it)));
         self.write_files(incident.unix_millis, &report, input.as_slice(), false, None)
     }
@@ -286,56 +282,5 @@ impl Incident {
                 file.display()
             )),
         }
-    }
-}
-
-impl Engine {
-    pub(super) fn records_incidents(&self) -> bool {
-        self.policy.incidents.is_some()
-    }
-
-    /// A rerun apart needs no recovery, so its bundle has the one after the job's `first_fault`.
-    pub(super) fn record(
-        &self,
-        job: &Job<'_>,
-        error: &Error,
-        first_fault: Option<&Arc<Fault>>,
-        description: Option<Description>,
-    ) -> Option<PathBuf> {
-        let (incidents, (device, version, ledger)) =
-            self.policy.incidents.as_ref().zip(description)?;
-        let patience = Deadline::current_or(Duration::from_secs(30));
-        let _ = self.await_state(&patience, |state| !state.is_recovering());
-        let is_ours =
-            |its| error.fault().into_iter().chain(first_fault).any(|it| Arc::ptr_eq(it, &its));
-        let recovery =
-            self.lock().last_recovery.clone().filter(|it| it.fault.clone().is_some_and(is_ours));
-        let input = job.input.map(|input| &input[..input.len().min(incidents.most_input_bytes)]);
-        let driver = self.builder.driver();
-        let incident = Incident {
-            format: FORMAT,
-            unix_millis: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64,
-            job: job.name.chars().take(LONGEST_NAME).collect(),
-            error: error.to_string(),
-            fault: error.fault().cloned(),
-            ledger,
-            device,
-            simulated: driver.is_simulated(),
-            library: driver.path().to_string_lossy().into_owned(),
-            driver_release: driver.release().map(str::to_owned),
-            cuda_version: version.to_string(),
-            relight_version: env!("CARGO_PKG_VERSION").into(),
-            recovery: recovery.iter().flat_map(|recovery| recovery.steps.clone()).collect(),
-            verdict: recovery.map(|recovery| recovery.verdict.clone()),
-            input_bytes: job.input.map(|input| input.len() as u64),
-            saved_input_bytes: input.map_or(0, |input| input.len() as u64),
-            bundle: PathBuf::new(),
-        };
-        let folder = incidents.folder.display();
-        let written = incidents.write(&incident, input);
-        written
-            .map_err(Error::system(format!("write an incident bundle in {folder}")))
-            .inspect_err(|error| self.problems.add(error.to_string()))
-            .ok()
     }
 }

@@ -4,7 +4,8 @@
 //! - `unit` is what jobs run on, and `in_process` is one that is a context here.
 //! - `roster` knows which unit is active and who runs where, and `engine` holds it under a lock.
 //! - `admission` finds an attempt its unit, `attempts` runs it, and `blame` rules on its failure.
-//! - `failover` swaps a standby in, `breaker` counts faults, and `incident` writes bundles.
+//! - `failover` swaps a standby in, and `breaker` counts faults.
+//! - `incident` reads and writes bundles, and `record` makes one for a blamed job.
 //! - `keeper` retires and builds in the background, and `chores` keeps track of that.
 //! - `control` pauses and closes, and `spawn` runs jobs that are awaited.
 
@@ -24,6 +25,8 @@ mod incident;
 mod job;
 mod keeper;
 mod policy;
+#[cfg(feature = "serde")]
+mod record;
 mod roster;
 mod spawn;
 mod unit;

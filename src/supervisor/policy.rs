@@ -1,10 +1,8 @@
 //! What a supervisor does about faults.
 
-use super::Health;
+use super::health::{Health, OnHealth};
 use std::sync::Arc;
 use std::time::Duration;
-
-pub(super) type OnHealth = Arc<dyn Fn(&Health) + Send + Sync>;
 
 /// How jobs are supervised, in process or in workers. By default there is no deadline, no retry
 /// and no standby, and the breaker opens after 30 faults in 10 s.

@@ -1,6 +1,6 @@
 //! Result codes and their classes.
 
-use crate::code_table::TABLE;
+use crate::code_table::with_codes;
 use std::fmt;
 
 /// A `CUresult`. It is an integer, not an enum, because newer drivers return newer codes.
@@ -31,6 +31,23 @@ pub enum Class {
     /// The code is newer than this table.
     Unknown,
 }
+
+macro_rules! codes {
+    ($($number:literal $name:ident $class:ident,)*) => {
+        impl Code {
+            $(
+                #[doc = concat!("Code ", $number, ", of class [`Class::", stringify!($class), "`].")]
+                pub const $name: Code = Code($number);
+            )*
+        }
+
+        /// Sorted by number.
+        const TABLE: &[(Code, &str, Class)] =
+            &[$((Code::$name, concat!("CUDA_ERROR_", stringify!($name)), Class::$class),)*];
+    };
+}
+
+with_codes!(codes);
 
 impl Code {
     /// Every code that has a name here, in ascending order.

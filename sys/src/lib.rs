@@ -4,11 +4,13 @@
 //! Nothing here links against the driver or needs the toolkit. Most programs want the `relight`
 //! crate, which re-exports what raw calls need.
 
+mod address;
 mod api;
 mod code;
 mod code_table;
 #[doc(hidden)]
 pub mod drop_in_types;
+mod file_size;
 #[cfg(feature = "restart")]
 #[doc(hidden)]
 pub mod hash;
@@ -26,6 +28,8 @@ pub mod types;
 
 pub use api::{Api, CallError, Resolver};
 pub use code::{Class, Code};
+#[doc(hidden)]
+pub use file_size::resize;
 pub use library::{Library, drop_in_symbol};
 pub use load_error::LoadError;
 #[cfg(all(private_copies, feature = "restart"))]
@@ -41,20 +45,4 @@ pub use source::{CopyError, DURABLE_ADDRESSES, PrivateCopy, Retirement, Source};
 #[doc(hidden)]
 pub fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-/// Sets a file's length. Past the process's limit on file sizes that is an error, where the
-/// kernel would end the process with `SIGXFSZ`.
-#[doc(hidden)]
-pub fn resize(file: &std::fs::File, bytes: usize) -> std::io::Result<()> {
-    #[cfg(target_os = "linux")]
-    {
-        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-        // SAFETY: the pointer is to a live value.
-        unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-        if bytes as libc::rlim_t > limit.rlim_cur {
-            return Err(std::io::Error::other("it would pass the limit on file sizes (ulimit -f)"));
-        }
-    }
-    file.set_len(bytes as u64)
 }

@@ -1,5 +1,6 @@
 //! Loading the process's own copy of the driver.
 
+use crate::address::file_of;
 use crate::search::{DRIVER_VARIABLE, Origin, SONAME, candidates};
 use crate::{Api, Code, CopyError, LoadError, PrivateCopy, Resolver, Source};
 use std::ffi::{CStr, c_void};
@@ -259,25 +260,4 @@ unsafe fn map(name: &Path) -> Result<libloading::Library, libloading::Error> {
     use libloading::os::windows::{LOAD_LIBRARY_SEARCH_SYSTEM32, Library};
     // SAFETY: passed on to the caller.
     unsafe { Library::load_with_flags(name, LOAD_LIBRARY_SEARCH_SYSTEM32) }.map(Into::into)
-}
-
-/// The path that the loader used for the library holding `address`. Links are not followed, so
-/// after an upgrade it leads to the new file.
-#[cfg(target_os = "linux")]
-pub(crate) fn file_of(address: NonNull<c_void>) -> Option<PathBuf> {
-    use std::os::unix::ffi::OsStrExt;
-    // SAFETY: `dladdr` fills the record, whose name lives as long as the library.
-    let name = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        if libc::dladdr(address.as_ptr(), &mut info) == 0 || info.dli_fname.is_null() {
-            return None;
-        }
-        CStr::from_ptr(info.dli_fname)
-    };
-    std::path::absolute(std::ffi::OsStr::from_bytes(name.to_bytes())).ok()
-}
-
-#[cfg(not(target_os = "linux"))]
-fn file_of(_: NonNull<c_void>) -> Option<PathBuf> {
-    None
 }

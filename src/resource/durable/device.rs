@@ -3,7 +3,8 @@
 use super::addresses::{Reservation, span};
 use super::store::{Backing, Store};
 use crate::context::{Handle, Mapping, Object};
-use crate::resource::{bytes_for, debug_as};
+use crate::resource::debug_as;
+use crate::resource::sizes::bytes_for;
 use crate::{Context, DeviceBuffer, Error, Result};
 use bytemuck::Pod;
 use relight_sys::types::*;

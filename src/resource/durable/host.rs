@@ -2,7 +2,8 @@
 
 use super::store::{Backing, Store};
 use crate::context::Pinned;
-use crate::resource::{debug_as, host_bytes_for};
+use crate::resource::debug_as;
+use crate::resource::sizes::host_bytes_for;
 use crate::{Context, DeviceBuffer, Error, Result};
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};

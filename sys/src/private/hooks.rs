@@ -6,7 +6,7 @@
 
 use super::descriptors::{Stream, is_open};
 use super::holdings::{Holdings, SLOTS};
-use super::{heap, keys, set_errno, threads};
+use super::{heap, keys, set_errno, thread_exit, threads};
 use libc::{DIR, FILE, mode_t, off_t, pthread_key_t, pthread_t, sockaddr, socklen_t};
 use std::ffi::{CStr, c_char, c_int, c_long, c_uint, c_ulong, c_void};
 
@@ -347,9 +347,9 @@ hooks! { copy;
     pthread_detach(id: pthread_t) -> c_int = copy.threads.detach(id);
     // A thread that retirement has joined must not be signalled: its identifier is freed.
     pthread_kill(id: pthread_t, signal: c_int) -> c_int = if copy.is_cut() { libc::ESRCH } else { libc::pthread_kill(id, signal) };
-    pthread_key_create | __pthread_key_create(key: *mut pthread_key_t, destructor: keys::Destructor) -> c_int = copy.keys.create(key, destructor);
+    pthread_key_create | __pthread_key_create(key: *mut pthread_key_t, destructor: keys::Destructor) -> c_int = copy.keys.create(key, destructor, thread_exit::exit_key());
     pthread_key_delete(key: pthread_key_t) -> c_int = copy.keys.delete(key);
-    pthread_setspecific(key: pthread_key_t, value: Pointer) -> c_int = { keys::note_visit(copy); libc::pthread_setspecific(key, value) };
+    pthread_setspecific(key: pthread_key_t, value: Pointer) -> c_int = { thread_exit::note_visit(copy); libc::pthread_setspecific(key, value) };
 
     dlopen(name: Text, flags: c_int) -> Pointer = shielded(|| copy.libraries.open(name, flags));
     dlclose(handle: Pointer) -> c_int = if copy.may_release() { copy.libraries.forget(handle); shielded(|| libc::dlclose(handle)) } else { 0 };

@@ -4,12 +4,11 @@
 //! copy is being unloaded. So the keys are made without destructors, and one key of ours runs
 //! them, as long as their copy is in service.
 
-use super::holdings::Holdings;
 use crate::{Retirement, lock};
 use libc::pthread_key_t;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::Mutex;
 
 pub(super) type Destructor = Option<unsafe extern "C" fn(*mut c_void)>;
 
@@ -24,18 +23,22 @@ struct Table {
 #[derive(Default)]
 pub(super) struct Keys(Mutex<Table>);
 
-/// The copies in which a thread has stored a value.
-type Visited = Vec<Weak<Holdings>>;
-
 impl Keys {
+    /// `ours` is the key that runs the destructors.
+    ///
     /// # Safety
     /// As `pthread_key_create`.
-    pub unsafe fn create(&self, key: *mut pthread_key_t, destructor: Destructor) -> c_int {
+    pub unsafe fn create(
+        &self,
+        key: *mut pthread_key_t,
+        destructor: Destructor,
+        ours: Option<pthread_key_t>,
+    ) -> c_int {
         // SAFETY: passed on to the caller.
         unsafe {
             // At a thread's exit glibc clears each key in turn, from the lowest. So the copy's must
             // be above ours, or their values would be gone before their destructors could be run.
-            let (ours, mut too_low) = (exit_key(), Vec::new());
+            let mut too_low = Vec::new();
             let result = loop {
                 match libc::pthread_key_create(key, None) {
                     0 if Some(*key) < ours => too_low.push(*key),
@@ -73,7 +76,7 @@ impl Keys {
         }
     }
 
-    fn run_destructors(&self) {
+    pub fn run_destructors(&self) {
         let mut table = lock(&self.0);
         if table.closed {
             return;
@@ -93,41 +96,5 @@ impl Keys {
             }
         }
         lock(&self.0).exiting -= 1;
-    }
-}
-
-/// The key whose destructor runs those of every copy.
-fn exit_key() -> Option<pthread_key_t> {
-    static KEY: OnceLock<Option<pthread_key_t>> = OnceLock::new();
-    *KEY.get_or_init(|| {
-        let mut key = 0;
-        // SAFETY: the destructor takes what is stored below.
-        (unsafe { libc::pthread_key_create(&mut key, Some(at_thread_exit)) } == 0).then_some(key)
-    })
-}
-
-/// Arranges for the copy's destructors to run when this thread exits.
-pub(super) fn note_visit(holdings: &Holdings) {
-    let Some(key) = exit_key() else { return };
-    // SAFETY: the key's value is null, or a box that only this thread uses.
-    let visited = unsafe {
-        let mut visited = libc::pthread_getspecific(key).cast::<Visited>();
-        if visited.is_null() {
-            visited = Box::into_raw(Box::default());
-            libc::pthread_setspecific(key, visited.cast());
-        }
-        &mut *visited
-    };
-    if !visited.iter().any(|known| std::ptr::eq(known.as_ptr(), holdings)) {
-        visited.retain(|known| known.upgrade().is_some_and(|copy| !copy.is_cut()));
-        visited.push(Arc::downgrade(&holdings.share()));
-    }
-}
-
-unsafe extern "C" fn at_thread_exit(visited: *mut c_void) {
-    // SAFETY: `note_visit` stored this box, and the C library has cleared the key.
-    let visited = unsafe { Box::from_raw(visited.cast::<Visited>()) };
-    for holdings in visited.iter().filter_map(Weak::upgrade).filter(|copy| !copy.is_cut()) {
-        holdings.keys.run_destructors();
     }
 }

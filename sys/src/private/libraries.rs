@@ -3,7 +3,6 @@
 //! They are shared between copies and not rebound, so unloading one would leak its heap. One
 //! reference to each is therefore kept for the next copy, until the driver's file changes.
 
-use super::layout::Layout;
 use crate::lock;
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::fs::File;
@@ -40,10 +39,10 @@ pub(super) fn note_source(driver: &File) {
 
 /// The folders that the loader would try for the driver before its cache, in the order of `ld.so(8)`.
 /// It goes by the caller of `dlopen`, which in a copy is a hook, so it cannot do that itself.
-pub(super) fn search_path(driver: &Path, layout: &Layout) -> Arc<[PathBuf]> {
+pub(super) fn search_path(driver: &Path, rpath: &[u8], runpath: &[u8]) -> Arc<[PathBuf]> {
     let library_path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let lists = match &*layout.runpath {
-        [] => vec![OsStr::from_bytes(&layout.rpath)],
+    let lists = match runpath {
+        [] => vec![OsStr::from_bytes(rpath)],
         runpath => vec![&*library_path, OsStr::from_bytes(runpath)],
     };
     let origin = driver.parent().unwrap_or(driver);

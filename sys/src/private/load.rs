@@ -6,7 +6,7 @@ use super::layout::{Layout, Mapped, Target};
 use super::libraries::{self, Libraries};
 use super::symbols::Dlsym;
 use super::{hooks, starter};
-use crate::library::file_of;
+use crate::address::file_of;
 use crate::{Api, CopyError, PrivateCopy, Resolver, Retirement};
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_int, c_void};
@@ -99,7 +99,8 @@ impl LoadedCopy {
         let layout = Layout::read(&source.bytes)
             .map_err(|reason| CopyError::Unsupported(format!("{name} {reason}")))?;
         libraries::note_source(&source.file);
-        let holdings = Holdings::claim(Libraries::new(libraries::search_path(path, &layout)))?;
+        let search_path = libraries::search_path(path, &layout.rpath, &layout.runpath);
+        let holdings = Holdings::claim(Libraries::new(search_path))?;
         let (handle, name) = load_into(holdings.slot, &source, &layout, prepare)
             .inspect_err(|_| holdings.release(&mut Retirement::default()))?;
         let handle = Arc::new(AtomicPtr::new(handle));

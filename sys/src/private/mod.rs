@@ -9,6 +9,7 @@
 //! - `hooks` lists the rebound imports. Each copy gets its own set, so attribution is exact.
 //! - `holdings` is one copy's record, kept by `descriptors`, `mappings`, `heap`, `threads`,
 //!   `keys` and `libraries`.
+//! - `thread_exit` runs the destructors of a copy's keys.
 //! - `restart` starts a copy again where it is, instead of unloading it.
 
 mod descriptors;
@@ -26,6 +27,7 @@ pub mod restart;
 pub mod signals;
 mod starter;
 mod symbols;
+mod thread_exit;
 mod threads;
 
 pub(crate) use layout::{check_complete, defines};

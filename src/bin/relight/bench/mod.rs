@@ -4,6 +4,7 @@ mod calls;
 mod drop_in;
 mod faults;
 mod memory;
+mod plan;
 mod readers;
 pub mod restart;
 mod row;
@@ -14,7 +15,7 @@ pub mod under_drop_in;
 use crate::output::{self, Fallible, Machine, note, say, spelling};
 use crate::{child, rig};
 use clap::ValueEnum;
-use relight::Driver;
+use plan::Bench;
 use row::Row;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -49,21 +50,6 @@ pub struct Options {
     /// Print the table as Markdown
     #[arg(long, conflicts_with = "json")]
     markdown: bool,
-}
-
-/// What every group needs.
-pub struct Bench {
-    driver: Driver,
-    /// Whether children must be told to simulate.
-    sim: bool,
-    rounds: usize,
-}
-
-impl Bench {
-    /// The simulator only shows that the benchmark runs, so it gets the small size.
-    fn size(&self, real: usize, simulated: usize) -> usize {
-        if self.driver.is_simulated() { simulated } else { real }
-    }
 }
 
 #[derive(serde::Serialize)]

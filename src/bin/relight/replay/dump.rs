@@ -2,7 +2,8 @@
 //! `cudacoredump.h` describes. Each table belongs to one row of another: threads to a warp, warps
 //! to a block. Later drivers make the rows longer.
 
-use super::{Place, lines};
+use super::lines;
+use super::place::Place;
 use crate::output::Fallible;
 use object::elf::{FileHeader64, SHT_LOUSER, SectionHeader64};
 use object::read::elf::{FileHeader, SectionHeader};

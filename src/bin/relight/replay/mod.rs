@@ -6,10 +6,12 @@
 mod dump;
 pub mod launch;
 mod lines;
+mod place;
 mod sanitizer;
 
 use crate::output::{self, Fallible, say};
 use launch::{Ending, Watcher};
+use place::Place;
 use relight::Code;
 use relight::dropin::internal::Bundle;
 use relight::dropin::{Assertion, Shape};
@@ -47,15 +49,6 @@ pub struct Options {
     /// Keep the core dump in this file, for cuda-gdb
     #[arg(long, value_name = "FILE", conflicts_with = "in_process")]
     keep_dump: Option<PathBuf>,
-}
-
-/// Where in a kernel a fault was.
-#[derive(Debug, Default, PartialEq, serde::Serialize)]
-struct Place {
-    file: Option<String>,
-    line: Option<u64>,
-    block: Option<[u32; 3]>,
-    thread: Option<[u32; 3]>,
 }
 
 #[derive(serde::Serialize)]

@@ -1,6 +1,6 @@
 //! Reading the first bad access that compute-sanitizer reports.
 
-use super::Place;
+use super::place::Place;
 
 pub const COMMAND: [&str; 3] = ["compute-sanitizer", "--print-limit", "4"];
 

@@ -6,7 +6,7 @@
 use super::super::hooks::{self, Text};
 use super::super::layout::{Layout, Mapped, Target};
 use super::super::load::{self, Placed};
-use super::initial::imports;
+use super::imports::imports;
 use crate::lock;
 use libc::{FILE, c_int, mode_t};
 use std::ffi::{CStr, CString, OsStr};

@@ -1,6 +1,7 @@
 //! Restart in place: a private copy that starts afresh at the same address, so that every function
 //! pointer and export table that a host has cached stays good.
 //!
+//! - `imports` reads what a library imports.
 //! - `initial` keeps the copy's writable pages as they were before its constructors.
 //! - `heap` names the copy's blocks, and hands them out again at their old addresses.
 //! - `addresses` gives it back the device addresses that matter.
@@ -13,6 +14,7 @@ pub mod addresses;
 pub mod debugger;
 pub mod heap;
 mod hooks;
+mod imports;
 mod initial;
 
 use super::LoadedCopy;
