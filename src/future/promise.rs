@@ -1,4 +1,7 @@
 //! One value, handed from a thread to a future.
+//!
+//! A one-shot channel from another crate would do, but every build of the core would then depend on
+//! it for the sake of these few lines.
 
 use relight_sys::lock;
 use std::sync::{Arc, Mutex};

@@ -1,4 +1,7 @@
 //! The one thread that wakes futures at set times. It never calls the driver.
+//!
+//! It is written here because a crate of timers would be a dependency of every build of the core,
+//! and would keep its thread for the life of the process, where this one ends when it is idle.
 
 use crate::{Error, Result};
 use relight_sys::lock;

@@ -111,6 +111,9 @@ impl Policy {
 
     /// Calls `callback` each time the health changes, in order, on a thread of its own. It may use
     /// the supervisor, and even close it.
+    ///
+    /// The start is no change, so each [`Health::Ready`] means that the GPU has come back, as an
+    /// alert needs. To hear of the start too, use [`Policy::follow_health`].
     pub fn on_health(self, callback: impl Fn(&Health) + Send + Sync + 'static) -> Policy {
         Policy { on_health: Some(Arc::new(callback)), announces_first_health: false, ..self }
     }
