@@ -47,20 +47,28 @@
 //! | `dropin` | recovery for cudarc, candle and other programs under `relight run` |
 //! | `cuda-driver-sys` | handle conversions for programs built on that crate |
 //! | `cli` (default) | the `relight` program, and the first five above |
+#![deny(unsafe_code)]
 
+#[allow(unsafe_code)]
 mod attribute;
 #[cfg(all(feature = "process", target_os = "linux"))]
+#[allow(unsafe_code)]
 mod checkup;
 #[cfg(feature = "cuda-driver-sys")]
 pub mod compat;
 mod context;
+#[allow(unsafe_code)]
 mod deadline;
+#[allow(unsafe_code)]
 mod device;
 mod domain;
+#[allow(unsafe_code)]
 mod driver;
 #[cfg(feature = "dropin")]
+#[allow(unsafe_code)]
 pub mod dropin;
 mod error;
+#[allow(unsafe_code)]
 mod fork;
 pub mod future;
 mod hint;
@@ -73,6 +81,7 @@ mod recovery;
 mod release;
 mod report;
 mod resource;
+#[allow(unsafe_code)]
 mod stdio;
 mod supervisor;
 mod sync;

@@ -12,21 +12,35 @@
 //! - `shared` is the context that users hold, and `builder` makes that.
 //! - `configure` changes its settings.
 
+#[allow(unsafe_code)]
 mod brief_lock;
+#[allow(unsafe_code)]
 mod builder;
+#[allow(unsafe_code)]
 mod canary;
+#[allow(unsafe_code)]
 mod configure;
+#[allow(unsafe_code)]
 mod create;
 mod generation;
+#[allow(unsafe_code)]
 mod handle;
+#[allow(unsafe_code)]
 mod ledger;
+#[allow(unsafe_code)]
 mod object;
+#[allow(unsafe_code)]
 mod pinned;
 mod recipe;
+#[allow(unsafe_code)]
 mod reclaim;
+#[allow(unsafe_code)]
 mod settings;
+#[allow(unsafe_code)]
 mod shared;
+#[allow(unsafe_code)]
 mod staging;
+#[allow(unsafe_code)]
 mod teardown;
 mod turns;
 

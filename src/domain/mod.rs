@@ -11,13 +11,18 @@
 //! - `calls` takes a call through the gate, and judges its error.
 //! - `force` ends overdue work that did not stop when it was asked to.
 
+#[allow(unsafe_code)]
 mod binding;
+#[allow(unsafe_code)]
 mod calls;
+#[allow(unsafe_code)]
 mod force;
 mod gate;
 mod health;
 mod kill;
+#[allow(unsafe_code)]
 mod raw;
+#[allow(unsafe_code)]
 mod state;
 mod watchdog;
 

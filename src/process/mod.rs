@@ -24,9 +24,12 @@
 
 mod builder;
 mod channel;
+#[allow(unsafe_code)]
 mod child;
+#[allow(unsafe_code)]
 mod message;
 mod output;
+#[allow(unsafe_code)]
 mod service;
 mod worker;
 mod workers;

@@ -1,25 +1,41 @@
 //! What a context holds: memory, streams, events, modules, launches and graphs.
 
+#[allow(unsafe_code)]
 mod argument;
+#[allow(unsafe_code)]
 mod buffer;
+#[allow(unsafe_code)]
 mod copy;
+#[allow(unsafe_code)]
 mod copy_2d;
 #[cfg(target_os = "linux")]
 pub(crate) mod durable;
+#[allow(unsafe_code)]
 mod event;
+#[allow(unsafe_code)]
 mod graph;
+#[allow(unsafe_code)]
 mod host;
 mod image;
+#[allow(unsafe_code)]
 mod launch;
+#[allow(unsafe_code)]
 mod module;
+#[allow(unsafe_code)]
 mod occupancy;
 mod owner;
+#[allow(unsafe_code)]
 mod peer;
+#[allow(unsafe_code)]
 mod pool;
+#[allow(unsafe_code)]
 mod raw;
+#[allow(unsafe_code)]
 mod sizes;
 mod slice;
+#[allow(unsafe_code)]
 mod stream;
+#[allow(unsafe_code)]
 mod transfer;
 
 pub use argument::Argument;

@@ -23,13 +23,18 @@ mod capture;
 mod deferred;
 mod evidence;
 mod progress;
+#[allow(unsafe_code)]
 mod queue;
 mod stagger;
+#[allow(unsafe_code)]
 mod state;
 mod stops;
+#[allow(unsafe_code)]
 mod submit;
+#[allow(unsafe_code)]
 mod suspects;
 mod uses;
+#[allow(unsafe_code)]
 mod wait;
 
 pub(crate) use deferred::Deferred;

@@ -3,24 +3,31 @@
 //!
 //! Nothing here links against the driver or needs the toolkit. Most programs want the `relight`
 //! crate, which re-exports what raw calls need.
+#![deny(unsafe_code)]
 
+#[allow(unsafe_code)]
 mod address;
+#[allow(unsafe_code)]
 mod api;
 mod code;
 mod code_table;
 #[doc(hidden)]
 pub mod drop_in_types;
+#[allow(unsafe_code)]
 mod file_size;
 #[cfg(feature = "restart")]
 #[doc(hidden)]
 pub mod hash;
+#[allow(unsafe_code)]
 mod library;
 mod load_error;
 #[cfg(private_copies)]
+#[allow(unsafe_code)]
 mod private;
 #[doc(hidden)]
 pub mod ranges;
 mod search;
+#[allow(unsafe_code)]
 mod source;
 #[doc(hidden)]
 pub mod tile_ir;

@@ -1,4 +1,5 @@
 //! The `relight` program: `run`, `replay`, `drill`, `doctor`, `matrix` and `bench`.
+#![deny(unsafe_code)]
 
 #[cfg(target_os = "linux")]
 mod bench;
@@ -7,6 +8,7 @@ mod child;
 #[cfg(target_os = "linux")]
 mod commands;
 #[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
 mod doctor;
 #[cfg(target_os = "linux")]
 mod drill;
@@ -17,10 +19,12 @@ mod output;
 #[cfg(target_os = "linux")]
 mod replay;
 #[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
 mod rig;
 #[cfg(target_os = "linux")]
 mod run;
 #[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
 mod trial;
 
 #[cfg(target_os = "linux")]

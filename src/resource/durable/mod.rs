@@ -2,7 +2,9 @@
 
 mod addresses;
 mod commits;
+#[allow(unsafe_code)]
 mod device;
+#[allow(unsafe_code)]
 mod host;
 mod store;
 

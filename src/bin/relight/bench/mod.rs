@@ -1,15 +1,20 @@
 //! `relight bench`: each row is ours against a baseline, interleaved in one run.
 
+#[allow(unsafe_code)]
 mod calls;
 mod drop_in;
 mod faults;
+#[allow(unsafe_code)]
 mod memory;
 mod plan;
 mod readers;
+#[allow(unsafe_code)]
 pub mod restart;
 mod row;
 mod server;
+#[allow(unsafe_code)]
 mod stopping;
+#[allow(unsafe_code)]
 pub mod under_drop_in;
 
 use crate::output::{self, Fallible, Machine, note, say, spelling};

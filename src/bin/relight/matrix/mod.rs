@@ -1,5 +1,6 @@
 //! `relight matrix`: every recipe after every kind of fault, each pair in a process of its own.
 
+#[allow(unsafe_code)]
 pub mod cell;
 
 use crate::output::{self, Fallible, Machine, note, say, spelling};

@@ -4,6 +4,7 @@
 //! since a driver that dumps misreports the fault.
 
 mod dump;
+#[allow(unsafe_code)]
 pub mod launch;
 mod lines;
 mod place;
