@@ -1,24 +1,41 @@
 //! What a context holds: memory, streams, events, modules, launches and graphs.
 
+#[allow(unsafe_code)]
 mod argument;
+#[allow(unsafe_code)]
 mod buffer;
+#[allow(unsafe_code)]
 mod copy;
+#[allow(unsafe_code)]
 mod copy_2d;
 #[cfg(target_os = "linux")]
 pub(crate) mod durable;
+#[allow(unsafe_code)]
 mod event;
+#[allow(unsafe_code)]
 mod graph;
+#[allow(unsafe_code)]
 mod host;
 mod image;
+#[allow(unsafe_code)]
 mod launch;
+#[allow(unsafe_code)]
 mod module;
+#[allow(unsafe_code)]
 mod occupancy;
 mod owner;
+#[allow(unsafe_code)]
 mod peer;
+#[allow(unsafe_code)]
 mod pool;
+#[allow(unsafe_code)]
 mod raw;
+#[allow(unsafe_code)]
+mod sizes;
 mod slice;
+#[allow(unsafe_code)]
 mod stream;
+#[allow(unsafe_code)]
 mod transfer;
 
 pub use argument::Argument;
@@ -36,49 +53,6 @@ pub use pool::Pool;
 pub use raw::Tracked;
 pub use slice::DeviceSlice;
 pub use stream::{StopFlag, Stream};
-
-use crate::{Error, Result};
-
-/// The size of `len` values of `T`, which may be none, if that can be allocated at all.
-fn bytes_or_zero_for<T>(len: usize) -> Result<usize> {
-    match len.checked_mul(size_of::<T>()) {
-        _ if size_of::<T>() == 0 => {
-            Error::invalid("a buffer's values cannot be of size zero; use a type that has bytes")
-        }
-        Some(bytes) if bytes <= isize::MAX as usize => Ok(bytes),
-        _ => Error::invalid(format!(
-            "{len} values of {} bytes overflow the address space; ask for fewer",
-            size_of::<T>()
-        )),
-    }
-}
-
-/// The same, for memory that cannot be empty.
-fn bytes_for<T>(len: usize) -> Result<usize> {
-    match bytes_or_zero_for::<T>(len)? {
-        0 => Error::invalid("this memory cannot be of size zero; ask for at least one value"),
-        bytes => Ok(bytes),
-    }
-}
-
-/// As `bytes_for`, for memory that will be pinned. Pinning touches every page, so a request
-/// beyond the machine's memory would end the process instead of failing.
-fn host_bytes_for<T>(len: usize) -> Result<usize> {
-    let bytes = bytes_for::<T>(len)?;
-    #[cfg(target_os = "linux")]
-    {
-        // SAFETY: `sysconf` has no preconditions.
-        let installed = unsafe {
-            libc::sysconf(libc::_SC_PHYS_PAGES).saturating_mul(libc::sysconf(libc::_SC_PAGESIZE))
-        };
-        if usize::try_from(installed).is_ok_and(|installed| bytes > installed) {
-            return Error::invalid(format!(
-                "{bytes} bytes cannot be pinned on a machine with {installed}; ask for fewer"
-            ));
-        }
-    }
-    Ok(bytes)
-}
 
 /// Implements `Debug` for a handle, showing the given fields.
 macro_rules! debug_as {

@@ -1,10 +1,8 @@
 //! What a supervisor does about faults.
 
-use super::Health;
+use super::health::{Health, OnHealth};
 use std::sync::Arc;
 use std::time::Duration;
-
-pub(super) type OnHealth = Arc<dyn Fn(&Health) + Send + Sync>;
 
 /// How jobs are supervised, in process or in workers. By default there is no deadline, no retry
 /// and no standby, and the breaker opens after 30 faults in 10 s.
@@ -113,6 +111,9 @@ impl Policy {
 
     /// Calls `callback` each time the health changes, in order, on a thread of its own. It may use
     /// the supervisor, and even close it.
+    ///
+    /// The start is no change, so each [`Health::Ready`] means that the GPU has come back, as an
+    /// alert needs. To hear of the start too, use [`Policy::follow_health`].
     pub fn on_health(self, callback: impl Fn(&Health) + Send + Sync + 'static) -> Policy {
         Policy { on_health: Some(Arc::new(callback)), announces_first_health: false, ..self }
     }

@@ -3,22 +3,31 @@
 //!
 //! Nothing here links against the driver or needs the toolkit. Most programs want the `relight`
 //! crate, which re-exports what raw calls need.
+#![deny(unsafe_code)]
 
+#[allow(unsafe_code)]
+mod address;
+#[allow(unsafe_code)]
 mod api;
 mod code;
 mod code_table;
 #[doc(hidden)]
 pub mod drop_in_types;
+#[allow(unsafe_code)]
+mod file_size;
 #[cfg(feature = "restart")]
 #[doc(hidden)]
 pub mod hash;
+#[allow(unsafe_code)]
 mod library;
 mod load_error;
 #[cfg(private_copies)]
+#[allow(unsafe_code)]
 mod private;
 #[doc(hidden)]
 pub mod ranges;
 mod search;
+#[allow(unsafe_code)]
 mod source;
 #[doc(hidden)]
 pub mod tile_ir;
@@ -26,6 +35,8 @@ pub mod types;
 
 pub use api::{Api, CallError, Resolver};
 pub use code::{Class, Code};
+#[doc(hidden)]
+pub use file_size::resize;
 pub use library::{Library, drop_in_symbol};
 pub use load_error::LoadError;
 #[cfg(all(private_copies, feature = "restart"))]
@@ -41,20 +52,4 @@ pub use source::{CopyError, DURABLE_ADDRESSES, PrivateCopy, Retirement, Source};
 #[doc(hidden)]
 pub fn lock<T: ?Sized>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-/// Sets a file's length. Past the process's limit on file sizes that is an error, where the
-/// kernel would end the process with `SIGXFSZ`.
-#[doc(hidden)]
-pub fn resize(file: &std::fs::File, bytes: usize) -> std::io::Result<()> {
-    #[cfg(target_os = "linux")]
-    {
-        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-        // SAFETY: the pointer is to a live value.
-        unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-        if bytes as libc::rlim_t > limit.rlim_cur {
-            return Err(std::io::Error::other("it would pass the limit on file sizes (ulimit -f)"));
-        }
-    }
-    file.set_len(bytes as u64)
 }
