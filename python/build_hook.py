@@ -16,8 +16,7 @@ PRODUCTS = "relight", "librelight_dropin.so"
 
 class NativeFiles(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        libc, release = platform.libc_ver()
-        if sys.platform != "linux" or libc != "glibc":
+        if sys.platform != "linux" or platform.libc_ver()[0] != "glibc":
             sys.exit("relight's Python package needs Linux with glibc")
         if not shutil.which("cargo"):
             sys.exit("building relight needs Rust's cargo; get it from https://rustup.rs")
@@ -26,9 +25,9 @@ class NativeFiles(BuildHookInterface):  # type: ignore[type-arg]
         native.mkdir()
         for product in self.build_products():
             shutil.copy(product, native)
-        # The files use no part of Python, and of the system only glibc and libgcc.
-        glibc = "_".join(release.split(".")[:2])
-        build_data["tag"] = f"py3-none-manylinux_{glibc}_{platform.machine()}"
+        # The files use no part of Python. They are linked with this machine's libraries, so the tag
+        # promises nothing about others. `.ci/release` builds the wheel that does.
+        build_data["tag"] = f"py3-none-linux_{platform.machine()}"
         build_data["pure_python"] = False
 
     def build_products(self) -> list[Path]:
