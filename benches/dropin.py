@@ -96,7 +96,14 @@ def reset(relight: str) -> None:
         subprocess.run(["nvcc", "-arch=native", "-o", *program, HERE / "reset.cu"], check=True)
         what = "From cudaDeviceReset to the next result"
         ours = answers(under(relight, program), "fault", RESETS)
-        show(what, "ms", ours, [exit_and_start() for _ in range(RESETS)], "a new process", 0.6)
+        show(
+            what,
+            "ms",
+            ours,
+            [exit_and_start() for _ in range(RESETS)],
+            "restarting a runtime-API program",
+            0.6,
+        )
         show(what, "ms", ours, answers(program, "healthy", RESETS), "with no fault and no drop-in")
 
 
@@ -119,7 +126,7 @@ def steps(report: Any) -> dict[str, float]:
 
 
 def recovery(relight: str, subject: str, most: float) -> list[float]:
-    """Returns the times from the report of a fault to the next verified result."""
+    """Shows the time to the next verified result, and returns those of the recoveries alone."""
     cold = cold_recovery(relight)
     rounds = answers(under(relight, [*SUBJECT, subject]), "recover", RECOVERIES)
     ours = [it["recovery"] + it["result"] for it in rounds]
@@ -136,14 +143,14 @@ def recovery(relight: str, subject: str, most: float) -> list[float]:
     ]
     for name in dict.fromkeys(name for it in times for name in it):
         print(f"    {name:<16}", *(f"{it.get(name, 0):8.1f}" for it in times), flush=True)
-    return ours
+    return [it["recovery"] for it in rounds]
 
 
 def notebook(relight: str) -> None:
     ours = recovery(relight, "notebook", 1.5)
     # That process has filled the caches.
     plain = [time_to_start([*SUBJECT, "notebook"]) for _ in range(2)]
-    show("Recovery of the notebook, to the next result", "ms", ours, plain, "a new process")
+    show("Recovery of the notebook", "ms", ours, plain, "restarting the notebook")
 
 
 def small_operation(relight: str) -> None:

@@ -51,7 +51,9 @@ def is_within_one() -> bool:
 class Attempt:
     """It has no `turn` if it is part of another attempt."""
 
-    def __init__(self, caller: Caller, settings: Settings, turn: Turn | None, inputs: Inputs) -> None:
+    def __init__(
+        self, caller: Caller, settings: Settings, turn: Turn | None, inputs: Inputs
+    ) -> None:
         self._caller, self._settings, self._turn, self._inputs = caller, settings, turn, inputs
         self._block: Block | None = None
         self._is_open = self.is_running = self.has_run = False

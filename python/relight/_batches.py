@@ -18,7 +18,11 @@ _PARTS = 16
 
 
 async def run(
-    caller: Caller, settings: Settings, inputs: Inputs, function: Callable[[Any], Any], batch: Sequence[Any]
+    caller: Caller,
+    settings: Settings,
+    inputs: Inputs,
+    function: Callable[[Any], Any],
+    batch: Sequence[Any],
 ) -> list[Any]:
     """Each member's result, or the exception that it gets instead."""
     __tracebackhide__ = True

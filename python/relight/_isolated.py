@@ -108,7 +108,9 @@ def batched(
             def run(part: Any) -> Any:
                 return function(*arguments[:at], part, *arguments[at + 1 :], **keywords)
 
-            return _batches.run(caller, settings, Inputs((arguments, keywords)), run, cast(Any, batch))
+            return _batches.run(
+                caller, settings, Inputs((arguments, keywords)), run, cast(Any, batch)
+            )
 
         def plain(*arguments: Any, **keywords: Any) -> Any:
             return complete(call(Caller(), arguments, keywords))
