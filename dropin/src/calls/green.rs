@@ -155,7 +155,11 @@ pub fn note_current(call: &Call, context: CUcontext) {
     let green = ANY_CONVERTED.load(Relaxed).then(|| KNOWN.lock().converted.get(&context).copied());
     if let Some(green) = green.flatten() {
         let loss = Loss { what: "a green context that has been made current", call: call.name() };
-        record::lock().give_up(Key::Handle(green), loss);
+        // It may have gone with its primary context, and left its handle to something else.
+        let (mut record, key) = (record::lock(), Key::Handle(green));
+        if record.get(key).is_some_and(|entry| entry.kind == Kind::GreenContext) {
+            record.give_up(key, loss);
+        }
     }
 }
 

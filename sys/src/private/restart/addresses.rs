@@ -49,10 +49,10 @@ pub fn offer(address: usize) -> Option<Range<usize>> {
     (!chunk.is_with_driver).then(|| chunk.range.clone())
 }
 
-/// Gives the system the withheld chunks within `range`, so that the driver can be asked for them.
+/// Gives the system the withheld chunks that overlap `range`, so that the driver can be asked for them.
 pub fn release(range: &Range<usize>) {
-    let is_within = |it: &mut Chunk| range.start <= it.range.start && it.range.end <= range.end;
-    for chunk in lock(&CHUNKS).extract_if(.., |it| !it.is_with_driver && is_within(it)) {
+    let overlaps = |it: &mut Chunk| range.start < it.range.end && it.range.start < range.end;
+    for chunk in lock(&CHUNKS).extract_if(.., |it| !it.is_with_driver && overlaps(it)) {
         // SAFETY: the range is reserved, for nobody.
         unsafe { libc::munmap(chunk.range.start as _, chunk.range.len()) };
     }
