@@ -118,3 +118,16 @@ pub mod sys {
     pub use relight_sys::types::*;
     pub use relight_sys::{Api, CallError};
 }
+
+/// Runs the Rust samples of the manual as doctests. `tests/samples` checks that none is left out.
+#[cfg(all(doctest, feature = "sim", target_os = "linux"))]
+mod manual {
+    #[doc = include_str!("../docs/cudarc.md")]
+    mod cudarc {}
+    #[doc = include_str!("../docs/deadlines.md")]
+    mod deadlines {}
+    #[doc = include_str!("../docs/supervisor.md")]
+    mod supervisor {}
+    #[doc = include_str!("../docs/testing.md")]
+    mod testing {}
+}

@@ -1,6 +1,6 @@
 //! What only hardware can prove: `cargo test --release --test gpu`.
 //!
-//! It causes about 95 kernel faults and kills, each in a process of its own, and no kernel runs
+//! It causes about 96 kernel faults and kills, each in a process of its own, and no kernel runs
 //! for over 4 s. It prints its figures. With `RELIGHT_DRIVER` naming the simulator's library it
 //! checks its own logic, at small sizes.
 

@@ -1,4 +1,4 @@
-//! Faults, health, stale handles and the recovery ladder.
+//! Faults, health, stale handles and recovery.
 
 use crate::{BOTH, Lab};
 use relight::Isolation::{Private, Shared};

@@ -1,15 +1,14 @@
 //! Following what a program does to its graphs: after each change, what it touched is read again.
 
 use super::call::Call;
-use super::{user_objects, waits};
+use super::user_objects;
 use crate::carried::code;
+use crate::carried::graphs::known;
 use crate::carried::graphs::node::{self, Node, Nodes, Work};
-use crate::carried::graphs::{known, scratch};
 use crate::driver::types::*;
 use crate::driver::{Outcome, state};
 use crate::fault::culprit::{captured, shadows};
 use crate::fault::suspects;
-use crate::work::captures;
 use std::sync::Arc;
 
 /// Reads all of a graph that the driver has just made or filled.
@@ -32,19 +31,7 @@ pub fn destroy(call: &Call, graph: CUgraph) -> Outcome {
     graphs.forget_graph(graph);
     drop(graphs);
     captured::pass_on(0, graph);
-    release(call, is_gone)
-}
-
-/// Passes on a call that destroys a graph, and frees what stood in for its own memory.
-fn release(call: &Call, is_gone: bool) -> Outcome {
-    let outcome = if is_gone { Ok(()) } else { call.forward_release() };
-    // Nobody may wait for the GPU during a capture, so the memory is then left for the next time.
-    let unused = (captures::count() == 0).then(|| scratch::take_unused(&mut known::lock()));
-    for mapping in unused.into_iter().flatten() {
-        // SAFETY: a mapping is forgotten with its context, and is unmapped once that is idle.
-        let _ = unsafe { waits::until_idle(call, mapping.1).map(|()| scratch::unmap(&mapping)) };
-    }
-    outcome
+    if is_gone { Ok(()) } else { call.forward_release() }
 }
 
 /// Reads a node of `graph` again. A graph that is still being captured is read when that ends.
@@ -124,7 +111,7 @@ pub fn destroy_executable(call: &Call, graph: CUgraphExec) -> Outcome {
     shadows::forget(graph);
     captured::pass_on(0, graph);
     let known = known::lock().executables.remove(&graph);
-    release(call, known.is_some_and(|it| it.object.is_gone()))
+    if known.is_some_and(|it| it.object.is_gone()) { Ok(()) } else { call.forward_release() }
 }
 
 pub fn update(call: &Call, graph: CUgraphExec, source: CUgraph) -> Outcome {

@@ -2,6 +2,7 @@
 
 use super::call::Call;
 use super::{losses, objects, waits};
+use crate::carried::graphs::{known, scratch};
 use crate::carried::memory::chunks::{self, Allocation, Owner};
 use crate::carried::memory::store::Device;
 use crate::carried::memory::{self, Memory};
@@ -134,6 +135,16 @@ pub fn free(call: &Call, address: usize, is_pinned: bool) -> Outcome {
     };
     free_taken(call, allocation);
     Ok(())
+}
+
+/// Frees what has stood in for the memory of graphs that are now destroyed. Nobody may wait for the
+/// GPU during a capture, so it is then left for the next time.
+pub fn free_graph_memory(call: &Call) {
+    let unused = (captures::count() == 0).then(|| scratch::take_unused(&mut known::lock()));
+    for mapping in unused.into_iter().flatten() {
+        // SAFETY: a mapping is forgotten with its context, and is unmapped once that is idle.
+        let _ = unsafe { waits::until_idle(call, mapping.1).map(|()| scratch::unmap(&mapping)) };
+    }
 }
 
 /// After a fault the memory is only recorded, and the recovery registers it.

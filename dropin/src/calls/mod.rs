@@ -8,8 +8,8 @@
 //! - `green` serves green contexts, and `current` follows each thread's contexts.
 //! - `images` and `code` load code.
 //! - `settings` serves core dumps.
-//! - `waits` are the ways to wait for work.
 //! - `user_objects`, `textures`, `graphs`, `captures` and `streams` follow those.
+//! - `waits` are the ways to wait for work.
 //! - `memory`, `pools`, `virtual_memory`, `multicast` and `pointers` serve memory, and `ipc` shares it.
 //! - `events` follows events, and `queueing` is what all queued work goes through.
 //! - `launches`, `arrays` and `copies` say what each kind of work does.

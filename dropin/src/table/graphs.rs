@@ -8,7 +8,8 @@ macro_rules! graph_rows {
                 => graphs::create(call, made).and_then(|()| made.read())
                     .map(|clone| user_objects::copy(clone, original));
             Record cuGraphDestroy: (graph: CUgraph)
-                => user_objects::ending(graph, || graphs::destroy(call, graph));
+                => user_objects::ending(graph, || graphs::destroy(call, graph))
+                    .map(|()| memory::free_graph_memory(call));
 
             // Adding nodes.
             Device cuGraphAddEmptyNode:
@@ -98,7 +99,8 @@ macro_rules! graph_rows {
                 (made: Out<CUgraphExec>, graph: CUgraph, options: Pointer)
                 => graphs::instantiate(call, made, graph, options.to().read()?);
             Record cuGraphExecDestroy: (graph: CUgraphExec)
-                => user_objects::ending(graph, || graphs::destroy_executable(call, graph));
+                => user_objects::ending(graph, || graphs::destroy_executable(call, graph))
+                    .map(|()| memory::free_graph_memory(call));
             Device cuGraphExecUpdate:
                 (graph: CUgraphExec, source: CUgraph, failed: Out<CUgraphNode>, result: Out<u32>)
                 => graphs::update(call, graph, source);

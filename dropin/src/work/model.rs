@@ -62,7 +62,7 @@ impl World {
     /// This works after a fault too.
     fn record(&self, thread: usize) {
         self.call(thread, || {
-            let Tracker { ledger, notices } = &mut *self.tracker.lock().unwrap();
+            let Tracker { ledger, notices, .. } = &mut *self.tracker.lock().unwrap();
             let span = Span::Stream(stream(), ledger.mark(stream(), CONTEXT));
             ledger.record_event(EVENT, span, true, false);
             notices.record_event(ledger, Asker { thread, is_helper: false }, EVENT, span);
@@ -93,7 +93,7 @@ impl World {
     fn recover(&self) {
         let restart = || {
             let (live, next_number) = ((0..3).collect(), 3);
-            let Tracker { ledger, notices } = &mut *self.tracker.lock().unwrap();
+            let Tracker { ledger, notices, .. } = &mut *self.tracker.lock().unwrap();
             notices.lose(
                 ledger,
                 Code::LAUNCH_TIMEOUT,

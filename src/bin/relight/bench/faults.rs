@@ -15,7 +15,7 @@ const INTERVALS: [u32; 3] = [2, 10, 100];
 const PER_INTERVAL: u32 = 5;
 pub const IN_THROUGHPUT: usize = INTERVALS.len() * PER_INTERVAL as usize * 2;
 
-const RESTART: &str = "a new process";
+const RESTART: &str = "restarting a driver-API program";
 
 /// A runner whose background has nothing left to do.
 fn warm(bench: &Bench, mode: Mode, standbys: usize) -> Fallible<Runner> {
