@@ -31,7 +31,7 @@ def test_importing_does_nothing(python):
 
 
 def test_the_package_is_typed_and_needs_nothing():
-    assert not importlib.metadata.requires("relight")
+    assert all("extra ==" in it for it in importlib.metadata.requires("relight"))
     assert Path(relight.__file__).with_name("py.typed").is_file()
 
 
