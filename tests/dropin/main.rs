@@ -3,7 +3,7 @@
 mod launcher;
 mod simulated;
 
-use portable::{culprit, graph_memory};
+use portable::{arrays, culprit, graph_memory};
 use std::process::ExitCode;
 use support::common;
 use support::harness::{self, Test, tests};
@@ -21,6 +21,8 @@ const SIMULATED: &[Test] = tests![
     simulated::a_lookup_gives_the_drivers_choice_and_an_unknown_function_is_not_carried,
     simulated::both_gpus_come_back_with_their_peer_access,
     simulated::each_kind_of_copy_works_between_gpus_without_peer_access,
+    arrays::an_array_that_cannot_be_filled_fails_the_recovery_and_loses_nothing,
+    graph_memory::a_graph_whose_memory_cannot_be_had_is_named_and_a_later_recovery_has_it,
     graph_memory::what_stands_in_for_a_graphs_memory_goes_with_the_graph,
     simulated::a_multicast_object_comes_back_as_nccl_uses_it,
     simulated::a_function_that_the_driver_lacks_is_not_found,

@@ -13,9 +13,6 @@ use support::cuda::*;
 use support::footprint::Footprint;
 use support::harness::skip;
 
-/// A restarted simulator reads this again.
-const FAIL: &str = "RELIGHT_SIM_FAIL";
-
 /// Makes one of each kind of thing, and returns a check that all of them are there.
 fn furnish() -> (Kit, impl Fn()) {
     let (kit, stream) = (Kit::in_primary(), made!(cuStreamCreate(1)));

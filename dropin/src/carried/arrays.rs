@@ -151,13 +151,19 @@ impl Carried for ArrayBytes {
             }
             let ([dst, src], extent) = (array.sides(handle, [0; 3]), array.extent);
             // SAFETY: the context, the array and its mirror are back, and the stream is ours.
-            unsafe {
+            let filled = unsafe {
                 contexts::within(array.context, || {
                     let stream = tools::stream(array.context)?;
                     cu!(cuMemcpy3DAsync_v2(&CUDA_MEMCPY3D { src, dst, extent }, stream))?;
                     cu!(cuStreamSynchronize(stream))
                 })
-            }?;
+            };
+            match filled {
+                Err(failure) if replay.may_lose && failure.code.class() == Class::CallerMistake => {
+                    give_up(handle, "an array that the driver would not fill", "cuMemcpy3DAsync_v2")
+                }
+                filled => filled?,
+            }
         }
         Ok(())
     }

@@ -100,6 +100,9 @@ pub fn suspects(report: &Report) -> Vec<&str> {
     report.fault.as_ref().unwrap().suspects.iter().map(|it| &*it.kernel).collect()
 }
 
+/// The variable that makes calls of the simulator's library fail.
+pub const FAIL: &str = "RELIGHT_SIM_FAIL";
+
 pub fn set_env(name: &str, value: &str) {
     // SAFETY: tests call this while no other thread reads the environment.
     unsafe { std::env::set_var(name, value) };

@@ -99,3 +99,19 @@ pub fn an_array_that_has_had_a_surface_is_named_and_lost_only_by_consent() {
     cu!(cuArrayDestroy(array));
     kit.assert_works();
 }
+
+/// Only the simulator runs this.
+pub fn an_array_that_cannot_be_filled_fails_the_recovery_and_loses_nothing() {
+    let (kit, array) = (Kit::in_primary(), array());
+    fill(array, [0; 3], EXTENT, [7; 24], 0);
+    kit.fault();
+    set_env(FAIL, "cuMemcpy3DAsync_v2=1");
+    assert_has(try_recover(Options::default()).unwrap_err(), "in the step \"arrays\"");
+    set_env(FAIL, "");
+    recover();
+    assert_eq!(words_of(array), [7; 24]);
+
+    kit.fault();
+    set_env(FAIL, "cuMemcpy3DAsync_v2=1");
+    assert_has(recover_with(Options::default().accept_loss()), "would not fill");
+}

@@ -86,3 +86,16 @@ pub fn a_graph_whose_memory_outlives_its_launch_is_named() {
     cu!(cuGraphDestroy(graph));
     recover();
 }
+
+/// Only the simulator runs this.
+pub fn a_graph_whose_memory_cannot_be_had_is_named_and_a_later_recovery_has_it() {
+    let (context, kit) = (primary(), Kit::new());
+    let executable = made!(cuGraphInstantiateWithFlags(graph_with_scratch(kit, context, 5), 0));
+    kit.fault();
+    set_env(FAIL, "cuMemCreate=2");
+    assert_has(try_recover(Options::default()).unwrap_err(), "own memory did not come back");
+    set_env(FAIL, "");
+    recover();
+    cu!(cuGraphLaunch(executable, 0));
+    assert_eq!(read(kit.cell), 5);
+}

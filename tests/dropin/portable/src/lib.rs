@@ -2,7 +2,7 @@
 //! `tests/gpu_dropin` on a GPU.
 #![allow(missing_docs)]
 
-mod arrays;
+pub mod arrays;
 mod carried;
 pub mod culprit;
 mod differential;
