@@ -1,6 +1,7 @@
 """`relight.isolated` on threads: only the guilty call fails."""
 
 import collections
+import ctypes
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -193,7 +194,15 @@ def test_batches_streams_and_closures_notice_another_threads_loss():
     def items(array):
         yield array.read()
 
+    def copied(array):
+        copy = gpu.Array([0])
+        addresses = map(ctypes.c_uint64, (copy.address, array.address))
+        gpu.call("cuMemcpyDtoDAsync_v2", *addresses, ctypes.c_size_t(8), None)
+        return copy.read()
+
     calls = [
+        lambda it: relight.isolated()(lambda: copied(it))(),
+        lambda it: relight.isolated()(lambda: it.put(0, 1))(),
         lambda it: relight.batched()(lambda arrays: [it.read() for it in arrays])([it]),
         lambda it: list(relight.isolated()(items)(it)),
         lambda it: relight.isolated()(lambda: it.read())(),

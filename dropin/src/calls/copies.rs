@@ -27,6 +27,11 @@ fn queue(
     queueing::queue(call, &Effect { reads, writes, ..Effect::on(call.stream(stream)) }).map(drop)
 }
 
+/// Notes memory that a copy uses without showing it to the host.
+fn note_source(call: &Call, source: Range<usize>) {
+    tracker::lock().note_use(call.local, &[source]);
+}
+
 /// Copies, each with its destination and its source.
 fn queue_copies(
     call: &Call,
@@ -35,7 +40,12 @@ fn queue_copies(
 ) -> Outcome {
     let (mut reads, mut writes) = (Vec::new(), Vec::new());
     for [to, from] in copies.filter(|[to, _]| !to.is_empty()) {
-        if is_on_device(to.start) { writes.push(to) } else { reads.push(from) }
+        if is_on_device(to.start) {
+            note_source(call, from);
+            writes.push(to);
+        } else {
+            reads.push(from);
+        }
     }
     queue(call, stream, &reads, &writes)
 }
@@ -43,6 +53,18 @@ fn queue_copies(
 /// A copy to device memory, or a fill.
 pub fn to_device(call: &Call, stream: CUstream, to: CUdeviceptr, bytes: usize) -> Outcome {
     queue(call, stream, &[], &[span(to, bytes)])
+}
+
+/// A copy to device memory that the driver can make as it stands.
+pub fn within_devices(
+    call: &Call,
+    stream: CUstream,
+    to: usize,
+    from: usize,
+    bytes: usize,
+) -> Outcome {
+    note_source(call, span(from, bytes));
+    to_device(call, stream, to, bytes)
 }
 
 /// Without a stream, the call returns when the copy has finished.
@@ -77,13 +99,13 @@ fn instead(
 fn on_device(call: &Call, handle: CUstream, to: usize, from: usize, bytes: usize) -> Outcome {
     let stream = call.stream(handle);
     let Some([to_context, from_context]) = apart(stream, to, from) else {
-        return to_device(call, handle, to, bytes);
+        return within_devices(call, handle, to, from, bytes);
     };
     // SAFETY: this is the program's copy, and the contexts are alive while their memory is.
     let pass_on = || unsafe {
         api::cuMemcpyPeerAsync(to, to_context, from, from_context, bytes, stream.handle)
     };
-    instead(call, &pass_on, |call| to_device(call, stream.handle, to, bytes))
+    instead(call, &pass_on, |call| within_devices(call, stream.handle, to, from, bytes))
 }
 
 /// A copy whose addresses tell its direction.
@@ -139,7 +161,7 @@ pub fn in_3d(call: &Call, handle: CUstream, mut copy: CUDA_MEMCPY3D) -> Outcome 
     }
     // SAFETY: this is the program's copy, and the contexts are alive while their memory is.
     let pass_on = || unsafe { api::cuMemcpy3DPeerAsync((&copy).pass(), stream.handle) };
-    instead(call, &pass_on, |call| queue(call, stream.handle, &[], &[to]))
+    instead(call, &pass_on, |call| queue_copies(call, stream.handle, [[to, from]].into_iter()))
 }
 
 /// Makes the copies of a batch one at a time. Their sources may be used again once this returns, as

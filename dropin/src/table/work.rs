@@ -168,11 +168,11 @@ macro_rules! work_rows {
             Device cuMemcpyPeer cuMemcpyPeer_ptds:
                 (to: CUdeviceptr, to_context: CUcontext, from: CUdeviceptr, from_context: CUcontext,
                     bytes: usize)
-                => copies::to_device(call, 0, to, bytes);
+                => copies::within_devices(call, 0, to, from, bytes);
             Device cuMemcpyPeerAsync cuMemcpyPeerAsync_ptsz:
                 (to: CUdeviceptr, to_context: CUcontext, from: CUdeviceptr, from_context: CUcontext,
                     bytes: usize, stream: CUstream)
-                => copies::to_device(call, stream, to, bytes);
+                => copies::within_devices(call, stream, to, from, bytes);
             Device cuMemcpy2D_v2 cuMemcpy2D_v2_ptds cuMemcpy2DUnaligned_v2
                 cuMemcpy2DUnaligned_v2_ptds:
                 (copy: In<CUDA_MEMCPY2D>)

@@ -83,7 +83,7 @@ impl Tracker {
         self.note_use(local, effect.reads);
     }
 
-    /// Notes that a kernel names this memory, or that a copy shows it to the host.
+    /// Notes that a kernel names this memory, or that a copy reads it.
     pub fn note_use(&mut self, local: &Local, ranges: &[Range<usize>]) {
         if self.spoilt.is_empty() || ranges == ANYWHERE {
             return;
