@@ -216,6 +216,33 @@ def test_batches_streams_and_closures_notice_another_threads_loss():
         assert all(is_lost_input(server.submit(*it)) for it in zip(calls, lost, strict=True))
 
 
+def test_a_thread_outside_is_not_told_of_work_that_only_isolated_calls_lost():
+    table, faults = gpu.Array([0]), [gpu.fault]
+
+    @relight.isolated()
+    def serve(value):
+        if faults:
+            faults.pop()()
+        table.put(0, value)
+
+    assert outcomes(serve, 5) == [None] and table.read() == [5]
+    gpu.synchronize()
+
+
+def test_a_thread_outside_is_told_if_the_stream_lost_other_work_too():
+    table, faults = gpu.Array([0]), [lambda: author.submit(lose_work_on, table).result()]
+
+    @relight.isolated()
+    def serve(value):
+        if faults:
+            faults.pop()()
+        return echo(value)
+
+    with ThreadPoolExecutor(1) as author:
+        assert outcomes(serve, 5) == [5]
+        pytest.raises(gpu.CudaError, table.read)
+
+
 def test_a_result_that_was_seen_to_finish_is_not_lost():
     serve, argument = relight.isolated()(lambda it: it.read()), gpu.Array([0])
     with ThreadPoolExecutor(1) as author:

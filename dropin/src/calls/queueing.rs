@@ -83,11 +83,10 @@ fn pass_on(
     let author = tracker::author(call.local);
     forward()?;
     let mut tracker = tracker::lock();
-    let added = tracker.ledger.add(effect, author, changes_variables);
-    if tracker.spoilt.is_wanted {
-        tracker.follow_memory(call.local, effect, added.ticket);
-    }
-    Ok(added)
+    Ok(match tracker.spoilt.is_wanted {
+        false => tracker.ledger.add(effect, author, changes_variables),
+        true => tracker.add_among_isolated(call.local, effect, author, changes_variables),
+    })
 }
 
 #[inline(never)]

@@ -67,6 +67,8 @@ pub(super) struct Queue {
     timed: BTreeMap<Ticket, usize>,
     /// Since when the work up to a ticket has been polled in vain.
     polled: Option<(Ticket, Instant)>,
+    /// All of its work after the first of these tickets, up to the second, is that of isolated calls.
+    isolated: (Ticket, Ticket),
 }
 
 /// Where an event was last recorded.
@@ -160,6 +162,10 @@ impl Queue {
         }
     }
 
+    pub fn has_only_isolated_work(&self) -> bool {
+        self.isolated.0 <= self.finished && self.isolated.1 == self.work
+    }
+
     /// What its unfinished work may write.
     pub fn unfinished_writes(&self) -> Vec<Range<usize>> {
         let unknown = if self.writes_anywhere > self.finished { ANYWHERE } else { &[] };
@@ -218,6 +224,13 @@ impl Ledger {
             }
         }
         Added { ticket, needs_marker }
+    }
+
+    /// Must come just before `add`, for work of an isolated call.
+    pub fn expect_isolated(&mut self, stream: Stream, context: usize) {
+        let ticket = self.latest + 1;
+        let Queue { isolated, work, .. } = self.queue(stream, context);
+        *isolated = (if isolated.1 == *work { isolated.0 } else { *work }, ticket);
     }
 
     /// The trail of a stream that may be new, with the stream's context.

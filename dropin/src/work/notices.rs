@@ -96,16 +96,22 @@ impl Notices {
         self.listeners.retain(|thread, _| threads.live.contains(thread));
         self.streams.retain(|stream, _| threads.live.contains(&stream.thread));
         for (&stream, queue) in ledger.queues.iter().filter(|it| it.1.work > it.1.finished) {
-            let (mut authors, mut writes) =
-                self.streams.remove(&stream).map(|it| (it.authors, it.writes)).unwrap_or_default();
-            authors.retain(|&thread| self.owed_to(thread).is_some());
+            let mut owed = Vec::new();
             for &(thread, _) in queue.authors.iter().filter(|author| author.1 > queue.finished) {
                 let listener = self.listeners.entry(thread).or_default();
                 if !listener.is_helper {
                     listener.owed = Some(loss);
-                    authors.insert(thread);
+                    owed.push(thread);
                 }
             }
+            // An isolated call gives out no result of an attempt that was lost.
+            if queue.has_only_isolated_work() {
+                continue;
+            }
+            let (mut authors, mut writes) =
+                self.streams.remove(&stream).map(|it| (it.authors, it.writes)).unwrap_or_default();
+            authors.retain(|&thread| self.owed_to(thread).is_some());
+            authors.extend(owed);
             if writes.len() > WRITES_KEPT {
                 writes = vec![(writes[writes.len() - 1].0, ANYWHERE[0].clone())];
             }

@@ -1,8 +1,8 @@
 //! The ledger and the notices of this process, under one lock.
 
-use super::effect::{ANYWHERE, Effect, Span, Stream, Ticket};
+use super::effect::{ANYWHERE, Effect, Span, Stream};
 use super::frameworks;
-use super::ledger::{self, Author, Ledger};
+use super::ledger::{self, Added, Author, Ledger};
 use super::notices::{Asker, Notices, Question, Threads};
 use super::spoilt::Spoilt;
 use super::trail;
@@ -68,12 +68,22 @@ impl Tracker {
         }
     }
 
-    /// Follows the memory of work that has just been queued, for the sake of isolated calls.
+    /// `Ledger::add` for a program with isolated calls, which also follows the work's memory.
     #[inline(never)]
-    pub fn follow_memory(&mut self, local: &Local, effect: &Effect<'_>, ticket: Ticket) {
+    pub fn add_among_isolated(
+        &mut self,
+        local: &Local,
+        effect: &Effect<'_>,
+        author: Author,
+        changes_variables: bool,
+    ) -> Added {
+        if local.is_isolated.get() {
+            self.ledger.expect_isolated(effect.stream, author.context);
+        }
+        let added = self.ledger.add(effect, author, changes_variables);
         let Asker { thread, is_helper } = asker(local);
         if !local.is_isolated.get() && !is_helper {
-            self.spoilt.add(&self.ledger, effect, ticket, thread);
+            self.spoilt.add(&self.ledger, effect, added.ticket, thread);
         }
         if effect.launched != 0 {
             self.note_use(local, effect.writes);
@@ -81,6 +91,7 @@ impl Tracker {
             effect.writes.iter().for_each(|range| self.spoilt.overwrite(range));
         }
         self.note_use(local, effect.reads);
+        added
     }
 
     /// Notes that a kernel names this memory, or that a copy reads it.
