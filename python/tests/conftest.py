@@ -14,7 +14,7 @@ import pytest
 
 import relight
 
-pytest_plugins = ["pytester"]
+pytest_plugins = ["pytester", "samples"]
 
 
 def pytest_sessionstart():
