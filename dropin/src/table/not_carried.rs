@@ -25,7 +25,9 @@ macro_rules! not_carried_rows {
                 => arrays::expose(call, array.0, arrays::WRITTEN_BY_KERNELS);
             Record cuSurfObjectDestroy: (surface: usize)
                 => objects::release(call, Key::Surface(surface, call.local.context()));
-            Device cuMemcpyAtoA cuMemcpyHtoAAsync: (array: Pointer)
+            Device cuMemcpy2D cuMemcpy2DAsync cuMemcpy2DUnaligned cuMemcpy3D cuMemcpy3DAsync: ()
+                => losses::leave(call, "what a copy of CUDA 3 may have written to an array", 0);
+            Device cuMemcpyAtoA cuMemcpyDtoA cuMemcpyHtoA cuMemcpyHtoAAsync: (array: Pointer)
                 => arrays::expose(call, array.0, "an array that a function of CUDA 3 has written");
             Device cuTexRefCreate: (made: Out<Pointer>)
                 => losses::make_handle(call, "a texture reference", made.cast());

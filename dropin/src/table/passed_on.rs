@@ -42,9 +42,8 @@ macro_rules! passed_on_rows {
                 cuMemGetLocationInfo cuMemHostGetDevicePointer cuMemPoolGetAccess cuMemPrefetchAsync
                 cuMemPrefetchAsync_ptsz cuMemPrefetchAsync_v2 cuMemPrefetchAsync_v2_ptsz
                 cuMemPrefetchBatchAsync cuMemPrefetchBatchAsync_ptsz cuMemRangeGetAttribute
-                cuMemRangeGetAttributes cuMemcpy2D cuMemcpy2DAsync cuMemcpy2DUnaligned cuMemcpy3D
-                cuMemcpy3DAsync cuMemcpyDtoA cuMemcpyDtoD cuMemcpyDtoDAsync cuMemcpyDtoH
-                cuMemcpyDtoHAsync cuMemcpyHtoA cuMemcpyHtoD cuMemcpyHtoDAsync cuMemsetD16
+                cuMemRangeGetAttributes cuMemcpyDtoD cuMemcpyDtoDAsync cuMemcpyDtoH
+                cuMemcpyDtoHAsync cuMemcpyHtoD cuMemcpyHtoDAsync cuMemsetD16
                 cuMemsetD2D16 cuMemsetD2D32 cuMemsetD2D8 cuMemsetD32 cuMemsetD8
                 cuMulticastGetGranularity cuOccupancyAvailableDynamicSMemPerBlock
                 cuOccupancyMaxActiveBlocksPerMultiprocessor
