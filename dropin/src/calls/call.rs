@@ -54,13 +54,16 @@ impl<'a> Call<'a> {
 
     /// The thread's current context, which a library may have set without passing the gate.
     pub fn context(&self) -> CUcontext {
-        Some(contexts::current())
-            .filter(|_| !state::has(CUT))
-            .unwrap_or_else(|| self.local.context())
+        contexts::primary_of(self.bound())
     }
 
-    pub fn context_or_current(&self, context: CUcontext) -> CUcontext {
-        if context == 0 { self.local.context() } else { context }
+    /// The handle of that context, which may be a green one's.
+    pub fn bound(&self) -> CUcontext {
+        Some(contexts::bound()).filter(|_| !state::has(CUT)).unwrap_or_else(|| self.local.bound())
+    }
+
+    pub fn context_or_bound(&self, context: CUcontext) -> CUcontext {
+        if context == 0 { self.local.bound() } else { context }
     }
 
     /// The context that what this call makes belongs to, or zero.

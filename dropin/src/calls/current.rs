@@ -4,7 +4,6 @@
 //! While the driver is cut off, they are answered from what the drop-in knows.
 
 use super::call::Call;
-use super::green;
 use crate::driver::types::{CUcontext, CUdevice, Out};
 use crate::driver::{Outcome, contexts, state};
 use relight::Code;
@@ -17,12 +16,11 @@ pub fn forward_unless_cut(call: &Call, answer: impl FnOnce() -> Outcome) -> Outc
 }
 
 pub fn get(call: &Call, context: Out<CUcontext>) -> Outcome {
-    forward_unless_cut(call, || context.write(call.local.context()))
+    forward_unless_cut(call, || context.write(call.local.bound()))
 }
 
 pub fn set(call: &Call, context: CUcontext) -> Outcome {
     forward_unless_cut(call, || Ok(()))?;
-    green::note_current(call, context);
     let mut stack = call.local.contexts.borrow_mut();
     stack.pop();
     stack.extend((context != 0).then_some(context));
@@ -31,19 +29,18 @@ pub fn set(call: &Call, context: CUcontext) -> Outcome {
 
 pub fn push(call: &Call, context: CUcontext) -> Outcome {
     forward_unless_cut(call, || Ok(()))?;
-    green::note_current(call, context);
     call.local.contexts.borrow_mut().push(context);
     Ok(())
 }
 
 pub fn pop(call: &Call, popped: Out<CUcontext>) -> Outcome {
-    forward_unless_cut(call, || popped.write_if_wanted(call.local.context()))?;
+    forward_unless_cut(call, || popped.write_if_wanted(call.local.bound()))?;
     call.local.contexts.borrow_mut().pop();
     Ok(())
 }
 
 pub fn get_device(call: &Call, device: Out<CUdevice>, context: CUcontext) -> Outcome {
-    let known = || contexts::device_of(call.context_or_current(context));
+    let known = || contexts::device_of(call.context_or_bound(context));
     forward_unless_cut(call, || device.write(known().ok_or(Code::INVALID_CONTEXT)?))
 }
 

@@ -5,8 +5,8 @@ use super::{captures, ipc, objects};
 use crate::carried::record::Kind;
 use crate::carried::variables::copies;
 use crate::carried::{progress, sharing, times};
-use crate::driver::Outcome;
 use crate::driver::types::*;
+use crate::driver::{Outcome, contexts};
 use crate::work::captures::STREAMS;
 use crate::work::effect::{Span, Stream};
 use crate::work::notices::Question;
@@ -17,7 +17,7 @@ pub fn create(call: &Call, made: Out<CUevent>, flags: u32) -> Outcome {
     let kind = Kind::Event { is_timed: flags & CU_EVENT_DISABLE_TIMING == 0 };
     // SAFETY: the pointer is to room for a handle.
     let make = move |made| unsafe { cu!(cuEventCreate(made, flags)) };
-    ipc::create_event(call, flags, || objects::make_or_promise(call, made, kind, make))
+    ipc::create_event(call, flags, || objects::make_or_promise(call, made, kind, 0, make))
 }
 
 fn forget(event: CUevent) {
@@ -53,9 +53,10 @@ pub fn record(call: &Call, event: CUevent, stream: CUstream) -> Outcome {
     ipc::publish_record(call, event, stream)
 }
 
-/// A call that records all the work of a context in an event.
+/// A call that records all the work of a context in an event. A green context's counts as being
+/// somewhere within its primary context's.
 pub fn record_context(call: &Call, context: CUcontext, event: CUevent) -> Outcome {
-    let context = call.context_or_current(context);
+    let context = contexts::primary_of(call.context_or_bound(context));
     let (ticket, unsaved) = {
         let ledger = &tracker::lock().ledger;
         (ledger.latest, ledger.unsaved_in(context))

@@ -1,12 +1,11 @@
 //! Green contexts, which share out the multiprocessors of a primary context.
 //!
-//! Their streams count as the primary context's, whose wait covers them too. One that is made current
-//! has default streams and waits of its own, which are not followed, so it is given up.
+//! Their streams count as the primary context's, whose wait covers them too.
 
 use super::call::Call;
 use super::{losses, objects};
 use crate::carried::green::{Green, Resource, Split};
-use crate::carried::record::{self, Key, Kind, Life, Loss};
+use crate::carried::record::{self, Key, Kind, Life};
 use crate::driver::settings::say;
 use crate::driver::types::*;
 use crate::driver::{Outcome, contexts};
@@ -17,7 +16,6 @@ use relight::Code;
 use relight_sys::hash::WordMap;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 struct Description {
     /// Nothing, if one of them came from a call that is not followed.
@@ -38,7 +36,6 @@ struct Known {
 }
 
 static KNOWN: Lock<Known> = Lock::new(Rank::Leaf);
-static ANY_CONVERTED: AtomicBool = AtomicBool::new(false);
 
 /// A call that finds the resources of the type `which` that `source` has.
 fn find(call: &Call, found: Out<CUdevResource>, which: u32, source: Option<Resource>) -> Outcome {
@@ -143,24 +140,36 @@ pub fn convert(call: &Call, found: Out<CUcontext>, green: Pointer) -> Outcome {
     // SAFETY: the green context is back, and the place is the replay's.
     let find = |found, green| unsafe { cu!(cuCtxFromGreenCtx(found, Pointer(green))) };
     let context = found.read()?;
+    if context == green.0 {
+        let (key, find) = (Key::Use(call.function as usize, context), move |_, green| {
+            find((&mut 0usize).pass(), green)
+        });
+        objects::note_keyed(call, key, Kind::Detail, Life::Process, green.0, find);
+    }
     objects::note_found(call, context, Kind::Detail, Life::Process, || call.recipe(green.0, find));
     KNOWN.lock().converted.insert(context, green.0);
-    ANY_CONVERTED.store(true, Relaxed);
+    let primary = primary_of(green.0);
+    if primary != 0 {
+        contexts::add_green(context, primary);
+    }
     Ok(())
 }
 
-/// Follows each call that has made `context` current.
-#[inline]
-pub fn note_current(call: &Call, context: CUcontext) {
-    let green = ANY_CONVERTED.load(Relaxed).then(|| KNOWN.lock().converted.get(&context).copied());
-    if let Some(green) = green.flatten() {
-        let loss = Loss { what: "a green context that has been made current", call: call.name() };
-        // It may have gone with its primary context, and left its handle to something else.
-        let (mut record, key) = (record::lock(), Key::Handle(green));
-        if record.get(key).is_some_and(|entry| entry.kind == Kind::GreenContext) {
-            record.give_up(key, loss);
-        }
-    }
+/// The primary context of a green one, or zero if that is not carried.
+pub fn primary_of(green: usize) -> CUcontext {
+    let record = record::lock();
+    record.get(Key::Handle(green)).filter(|it| it.recipe().is_some()).map_or(0, |it| it.context)
+}
+
+/// The streams that the program has made in a green context, which `handle` names in either way.
+pub fn streams_of(handle: usize) -> Vec<Stream> {
+    let converted = KNOWN.lock().converted.clone();
+    let green = converted.get(&handle).copied().unwrap_or(handle);
+    let is_its = |parent| parent == green || converted.get(&parent) == Some(&green);
+    let record = record::lock();
+    let streams = record.entries.values().filter(|it| matches!(it.kind, Kind::Stream { .. }));
+    let its = streams.filter(|it| it.recipe().is_some_and(|recipe| is_its(recipe.parent)));
+    its.flat_map(|it| &it.handles).map(|&it| Stream::made(it)).collect()
 }
 
 pub fn create_stream(
@@ -184,17 +193,16 @@ pub fn create_stream(
 }
 
 pub fn destroy(call: &Call, green: usize) -> Outcome {
+    // Its streams can no longer be asked about.
+    let (held, mut streams) = (captures::STREAMS.lock(), streams_of(green));
     let mut known = KNOWN.lock();
     known.contexts.remove(&green);
-    known.converted.retain(|_, it| *it != green);
+    let converted: Vec<_> =
+        known.converted.extract_if(|_, it| *it == green).map(|it| it.0).collect();
     drop(known);
-    // Its streams can no longer be asked about.
-    let (streams_held, record) = (captures::STREAMS.lock(), record::lock());
-    let id = record.find(Key::Handle(green));
-    let its = record.entries.values().filter(|it| id.is_some_and(|id| it.owners.contains(&id)));
-    for entry in its.filter(|it| matches!(it.kind, Kind::Stream { .. })) {
-        entry.handles.iter().for_each(|&it| tracker::lock().forget_stream(Stream::made(it)));
-    }
-    drop((record, streams_held));
+    streams.extend(converted.iter().copied().map(Stream::legacy));
+    streams.into_iter().for_each(|stream| tracker::lock().forget_stream(stream));
+    converted.into_iter().for_each(contexts::remove);
+    drop(held);
     objects::destroy(call, green)
 }

@@ -148,7 +148,7 @@ pub fn open_event(call: &Call, made: Out<CUevent>, handle: CUipcEventHandle) -> 
     let instead = Call::new(call.function, false, call.local, &pass_on);
     let kind = Kind::Event { is_timed: false };
     make_with_page(call, (page, descriptor), || {
-        objects::make_or_promise(&instead, made, kind, make)
+        objects::make_or_promise(&instead, made, kind, 0, make)
     })
 }
 

@@ -44,6 +44,7 @@ pub mod losses;
 pub mod memory;
 #[allow(unsafe_code)]
 pub mod multicast;
+#[allow(unsafe_code)]
 pub mod objects;
 #[allow(unsafe_code)]
 pub mod pointers;

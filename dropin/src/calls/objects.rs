@@ -30,11 +30,13 @@ pub fn make(call: &Call, made: Out<usize>, kind: Kind, make: impl Make) -> Outco
 }
 
 /// A call that makes an object of the current context, and must work after a fault too. The program
-/// then gets the handle that the object will have once the recovery has made it.
+/// then gets the handle that the object will have once the recovery has made it. `green` is the
+/// green context that it belongs to, or zero.
 pub fn make_or_promise(
     call: &Call,
     made: Out<usize>,
     kind: Kind,
+    green: usize,
     make: impl Make,
 ) -> Outcome<usize> {
     /// How the driver has asked for the block of each function's latest handle.
@@ -49,7 +51,9 @@ pub fn make_or_promise(
     let handle = made.read()?;
     let name = (!is_promised).then(|| heap::name_of(handle)).flatten();
     NAMES.lock().extend(name.map(|name| (call.function, name)));
-    note_made(call, call.recipe(0, move |made, _| make(made)), handle, kind, Life::Context);
+    // SAFETY: a replay brings the green context back first.
+    let remake = move |made, green| unsafe { contexts::within(green, || make(made)) };
+    note_made(call, call.recipe(green, remake), handle, kind, Life::Context);
     Ok(handle)
 }
 

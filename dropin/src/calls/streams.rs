@@ -22,7 +22,9 @@ pub fn create(
     priority: i32,
     make: impl Make,
 ) -> Outcome {
-    let handle = objects::make_or_promise(call, made, Kind::Stream { flags, priority }, make)?;
+    let green = Some(call.bound()).filter(|&it| contexts::is_green(it)).unwrap_or(0);
+    let handle =
+        objects::make_or_promise(call, made, Kind::Stream { flags, priority }, green, make)?;
     let (stream, context) = (call.stream(handle), call.context());
     tracker::lock().ledger.add_stream(stream, context, flags & CU_STREAM_NON_BLOCKING != 0);
     Ok(())
@@ -88,9 +90,10 @@ pub fn get_priority_range(call: &Call, least: Out<i32>, greatest: Out<i32>) -> O
 
 fn note_attribute(call: &Call, handle: CUstream, which: u32, value: CUlaunchAttributeValue) {
     let (stream, context) = (call.stream(handle), call.context());
-    if stream.is_per_thread() {
+    if stream.is_private() {
         let key = Key::Use(call.function as usize, context);
-        return losses::note(call, "an attribute of a thread's default stream", key, context);
+        let what = "an attribute of the default stream of a thread or of a green context";
+        return losses::note(call, what, key, context);
     }
     let parent = if stream.is_default() { 0 } else { handle };
     // SAFETY: the stream is back, or null, and the pointer is to a live value.

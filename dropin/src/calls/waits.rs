@@ -1,11 +1,12 @@
 //! Waits and queries: where work is seen to finish, and where the deadline counts.
 
 use super::call::{Call, FollowUp};
-use super::captures;
+use super::{captures, green};
 use crate::carried::progress;
-use crate::driver::Outcome;
 use crate::driver::types::{CUcontext, CUevent, CUstream};
+use crate::driver::{Outcome, contexts};
 use crate::fault::{deadline, guards, health};
+use crate::work::captures::STREAMS;
 use crate::work::effect::{Span, Stream};
 use crate::work::notices::Question;
 use crate::work::{frameworks, tracker};
@@ -41,11 +42,32 @@ pub fn for_stream(call: &Call, stream: CUstream) -> Outcome {
 }
 
 pub fn for_context(call: &Call, context: CUcontext) -> Outcome {
-    let context = call.context_or_current(context);
-    tracker::tell(call.local, Question::Context(context))?;
+    let context = call.context_or_bound(context);
+    tracker::tell(call.local, Question::Context(contexts::primary_of(context)))?;
+    if contexts::is_green(context) {
+        return for_green_context(call, context);
+    }
     let wait = || call.forward().and_then(|()| health::confirm(call.name()));
     // SAFETY: the context is the program's.
     call.local.shared.waiting(|| unsafe { progress::await_context(context, wait) })
+}
+
+/// This wait sees only the green context's own streams finish.
+#[cold]
+fn for_green_context(call: &Call, context: CUcontext) -> Outcome {
+    let (held, mut streams) = (STREAMS.lock(), green::streams_of(context));
+    if call.local.bound() == context {
+        streams
+            .extend([false, true].map(|is_per_thread| Stream::new(0, is_per_thread, call.local)));
+    }
+    // SAFETY: the streams can be neither destroyed nor captured meanwhile.
+    let save = |stream| unsafe { progress::save(stream) }.map(|it| Span::Stream(stream, it));
+    let spans = streams.into_iter().filter(|&it| !captures::is_capturing(it)).map(save);
+    let spans = call.local.shared.waiting(|| spans.collect::<Outcome<Vec<_>>>())?;
+    drop(held);
+    wait(call)?;
+    spans.into_iter().for_each(progress::finish);
+    Ok(())
 }
 
 /// A wait of the drop-in's own, on the way to doing what the call asks.

@@ -47,7 +47,10 @@ impl Carried for Objects {
     }
 
     fn accept_losses(&self) {
-        record::lock().advance_losses(Fate::Accepted);
+        let mut record = record::lock();
+        record.advance_losses(Fate::Accepted);
+        let is_lost = |it: &_| record.get(Key::Handle(*it)).is_none_or(record::Entry::is_lost);
+        contexts::all_green().into_iter().filter(is_lost).for_each(contexts::remove);
     }
 
     fn forget_context(&self, context: CUcontext) {

@@ -24,7 +24,7 @@ pub unsafe fn save(stream: Stream) -> Outcome<Ticket> {
     };
     if let Some(context) = context {
         // SAFETY: passed on to the caller.
-        unsafe { copies::save(context, stream.handle) }?;
+        unsafe { copies::save(context, stream) }?;
         tracker::lock().ledger.note_saved(stream, ticket);
     }
     Ok(ticket)
@@ -91,7 +91,7 @@ pub unsafe fn await_context(context: CUcontext, wait: impl FnOnce() -> Outcome) 
         unsafe {
             contexts::within(context, || {
                 let stream = tools::stream(context)?;
-                copies::save(context, stream)?;
+                copies::save(context, Stream::made(stream))?;
                 contexts::beside_captures(|| cu!(cuStreamSynchronize(stream)))
             })
         }?;

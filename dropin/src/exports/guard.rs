@@ -60,7 +60,7 @@ extern "C" fn relight_guard_wait() -> Code {
     waiting(|local| {
         // While a capture forbids a wait for the whole context, the other streams are polled.
         while !request::await_work() {
-            if !activity::any_has_work(|stream| !stream.is_per_thread(), true) {
+            if !activity::any_has_work(|stream| !stream.is_private(), true) {
                 health::probe_all("a guard");
                 break;
             }

@@ -33,8 +33,8 @@ pub fn any_has_work(which: impl Fn(Stream) -> bool, is_a_wait: bool) -> bool {
         if answer.is_ok() && progress::is_saved(stream) {
             finished.push(Span::Stream(stream, ticket));
         }
-        // Nobody else can ask about a thread's own stream, so that counts as busy.
-        stream.is_per_thread() || answer.is_err_and(|failure| failure.code == Code::NOT_READY)
+        // Nobody else can ask about a private stream, so that counts as busy.
+        stream.is_private() || answer.is_err_and(|failure| failure.code == Code::NOT_READY)
     });
     drop(streams);
     finished.into_iter().for_each(progress::finish);

@@ -78,6 +78,12 @@ pub struct Local {
 impl Local {
     #[inline]
     pub fn context(&self) -> usize {
+        contexts::primary_of(self.bound())
+    }
+
+    /// The handle of its current context, which may be a green one's.
+    #[inline]
+    pub fn bound(&self) -> usize {
         self.contexts.borrow().last().copied().unwrap_or(0)
     }
 
@@ -86,7 +92,7 @@ impl Local {
         let is_alive = |context: &&usize| contexts::device_of(**context).is_some();
         // SAFETY: the contexts are alive, and the pointers are to live values.
         unsafe {
-            while contexts::current() != 0 {
+            while contexts::bound() != 0 {
                 cu_on_host!(cuCtxPopCurrent_v2(&mut 0usize))?;
             }
             let stack = self.contexts.borrow();

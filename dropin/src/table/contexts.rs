@@ -83,7 +83,7 @@ macro_rules! context_rows {
             Query cuCtxGetDevice_v2: (device: Out<CUdevice>, context: CUcontext)
                 => current::get_device(call, device, context);
             Record cuCtxGetId: (context: CUcontext, id: Out<u64>)
-                => objects::give_id(call, call.context_or_current(context), id);
+                => objects::give_id(call, call.context_or_bound(context), id);
             Record cuThreadExchangeStreamCaptureMode: (mode: Out<u32>)
                 => current::exchange_capture_mode(call, mode);
 

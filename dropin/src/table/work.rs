@@ -76,7 +76,7 @@ macro_rules! work_rows {
             Device cuCtxRecordEvent: (context: CUcontext, event: CUevent)
                 => events::record_context(call, context, event);
             Device cuGreenCtxRecordEvent: (context: Pointer, event: CUevent)
-                => events::record_context(call, 0, event);
+                => events::record_context(call, green::primary_of(context.0), event);
             Device cuStreamWaitEvent cuStreamWaitEvent_ptsz:
                 (stream: CUstream, event: CUevent, flags: u32)
                 => events::await_on(call, stream, event);

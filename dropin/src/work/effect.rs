@@ -1,5 +1,6 @@
 //! What one call that queues work does, and the names for streams and for spans of their work.
 
+use crate::driver::contexts;
 use crate::gate::threads::Local;
 use std::any::Any;
 use std::ops::Range;
@@ -25,9 +26,9 @@ impl Stream {
     #[inline]
     pub fn new(handle: usize, is_per_thread: bool, local: &Local) -> Stream {
         match (handle, is_per_thread) {
-            (0, false) | (LEGACY, _) => Stream::legacy(local.context()),
+            (0, false) | (LEGACY, _) => Stream::legacy(local.bound()),
             (0 | PER_THREAD, _) => {
-                Stream { handle: PER_THREAD, context: local.context(), thread: local.shared.number }
+                Stream { handle: PER_THREAD, context: local.bound(), thread: local.shared.number }
             }
             _ => Stream::made(handle),
         }
@@ -55,9 +56,20 @@ impl Stream {
         self.handle == PER_THREAD
     }
 
+    /// Whether only its user can pass its handle to the driver. CUDA lets one thread at a time bind
+    /// a green context.
+    pub fn is_private(self) -> bool {
+        self.is_per_thread() || contexts::is_green(self.context)
+    }
+
     /// Whether any thread can pass its handle to the driver.
     pub fn can_be_named(self) -> bool {
-        ![0, PER_THREAD].contains(&self.handle)
+        self.handle != 0 && !self.is_private()
+    }
+
+    /// What must be bound for its handle to mean this stream of `context`.
+    pub fn binding(self, context: usize) -> usize {
+        if self.context == 0 { context } else { self.context }
     }
 }
 

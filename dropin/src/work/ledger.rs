@@ -4,6 +4,7 @@
 use super::board::Board;
 use super::effect::{ANYWHERE, Effect, Span, Stream, Ticket};
 use super::trail::{Position, Step, Trail};
+use crate::driver::contexts;
 use crate::gate::threads;
 use relight_sys::hash::{WordMap, WordSet};
 use std::collections::{BTreeMap, VecDeque};
@@ -258,7 +259,10 @@ impl Ledger {
         let Some(own) = self.queues.get(&stream) else { return false };
         let default = self.queues.get(&Stream::legacy(own.context));
         let default = default.filter(|it| !own.is_independent && it.changed > it.saved);
-        let beside = if stream == Stream::legacy(own.context) { self.changed_in_order } else { 0 };
+        // A green context has a default stream too, which any stream here may be or may follow.
+        let follows_others =
+            stream == Stream::legacy(own.context) || contexts::has_green() && !own.is_independent;
+        let beside = if follows_others { self.changed_in_order } else { 0 };
         own.changed.max(beside).max(default.map_or(0, |it| it.changed)) > own.saved
     }
 

@@ -135,6 +135,8 @@ pub(crate) enum Thing {
     Array(Id, [usize; 3]),
     /// A resource, a description or a green context, with its count of multiprocessors.
     Share(u32),
+    /// The ordinary handle of this green context.
+    Converted(Id),
     Allocation(Arc<File>, Arc<Charge>),
 }
 

@@ -190,7 +190,7 @@ static void workspaces() {
     }
 }
 
-// The runtime launches on a green context's stream.
+// The runtime launches on a green context's stream, and then with that context current.
 static void green_context() {
     auto *const out = allocate<int>(1);
     CUdevResource resource = {};
@@ -206,6 +206,18 @@ static void green_context() {
         OK(cudaStreamSynchronize(stream));
         EXPECT(read(out), turn);
         fault_and_recover();
+    }
+    CUcontext converted = nullptr, current = nullptr;
+    OK(cuCtxFromGreenCtx(&converted, green));
+    OK(cuCtxSetCurrent(converted));
+    auto *const inner = allocate<int>(1);
+    for (int turn = 1; turn <= 2; turn++) {
+        put<<<1, 1>>>(inner, turn);
+        OK(cudaDeviceSynchronize());
+        fault_and_recover();
+        EXPECT(read(inner), turn);
+        OK(cuCtxGetCurrent(&current));
+        EXPECT(current == converted, true);
     }
 }
 

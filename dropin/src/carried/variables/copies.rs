@@ -8,7 +8,7 @@ use crate::carried::tools;
 use crate::driver::types::*;
 use crate::driver::{Outcome, contexts};
 use crate::locks::{Rank, SharedLock};
-use crate::work::effect::overlap;
+use crate::work::effect::{Stream, overlap};
 use relight::Code;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -131,12 +131,12 @@ pub fn are_in(range: &Range<usize>) -> bool {
 /// Queues a save of a context's variables.
 ///
 /// # Safety
-/// The context must be alive, and `stream` one of its streams.
-pub unsafe fn save(context: CUcontext, stream: CUstream) -> Outcome {
+/// The context must be alive, and `stream` one of its streams that this thread can name.
+pub unsafe fn save(context: CUcontext, stream: Stream) -> Outcome {
     let published = PUBLISHED.read();
     let mut its = published.iter().filter(|(copy, _)| copy.block.context == context);
     // SAFETY: passed on to the caller.
     its.try_for_each(|(copy, used)| unsafe {
-        contexts::within(context, || copy.run(Mode::Save, used, stream))
+        contexts::within(stream.binding(context), || copy.run(Mode::Save, used, stream.handle))
     })
 }

@@ -5,7 +5,7 @@ use crate::carried::memory::store::ADDRESSES;
 use crate::carried::record::{self, Key};
 use crate::driver::api::pointer_attributes;
 use crate::driver::types::*;
-use crate::driver::{Outcome, library};
+use crate::driver::{Outcome, contexts, library};
 use relight_sys::types::{CU_MEMORYTYPE_DEVICE, CU_POINTER_ATTRIBUTE_BUFFER_ID};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -72,7 +72,8 @@ fn block_at(address: usize) -> Outcome<Option<Block>> {
         && kind == CU_MEMORYTYPE_DEVICE as usize
         && [is_managed, can_be_shared, start] == [0, 0, address]
         && record::lock().find(Key::Allocation(address)).is_none();
-    Ok(is_block.then(|| Block { range: span(start, bytes), context }))
+    Ok(is_block
+        .then(|| Block { range: span(start, bytes), context: contexts::primary_of(context) }))
 }
 
 /// Joins the ranges that touch. They must be in order.

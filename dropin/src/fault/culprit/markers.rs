@@ -83,7 +83,9 @@ impl Turn<'_> {
     pub fn mark(&mut self, ticket: Ticket) {
         let value = self.latest.wrapping_add(1);
         // SAFETY: whoever took the turn vouches for the stream, and so for its context.
-        if unsafe { contexts::within(self.context, || self.write(value)) }.is_ok() {
+        if unsafe { contexts::within(self.stream.binding(self.context), || self.write(value)) }
+            .is_ok()
+        {
             *self.latest = value;
             tracker::lock().ledger.trail(self.stream, self.context).0.add_marker(value, ticket);
         }

@@ -1,9 +1,9 @@
 //! Contexts, owned and primary, and each thread's stack of them.
 
-use super::{Call, Out, Outcome};
+use super::{BLOCKED, Call, Out, Outcome};
 use crate::handles::Id;
 use crate::profile::Profile;
-use crate::world::{Context, Stream, Thing};
+use crate::world::{Context, Stream};
 use relight_sys::Code;
 use relight_sys::types::*;
 use std::ffi::{c_int, c_uint};
@@ -63,7 +63,7 @@ impl Call<'_> {
 
     /// A primary context can be made current even while it is reset.
     pub(super) fn check_context(&mut self, id: Id) -> Outcome {
-        let is_green = matches!(self.copy.things.get(&id), Some((_, Thing::Share(_))));
+        let is_green = self.green_of(id).is_some();
         if self.copy.contexts.contains_key(&id) || self.is_primary(id) || is_green {
             return Ok(());
         }
@@ -185,7 +185,15 @@ impl Call<'_> {
         if streams.filter_map(|it| it.capture.as_mut()).map(|it| it.is_spoilt = true).count() > 0 {
             return Err(Code::STREAM_CAPTURE_UNSUPPORTED);
         }
-        self.idle_context().map(drop)
+        match self.current_green() {
+            0 => self.idle_context().map(drop),
+            green => {
+                self.advance();
+                self.context()?;
+                let mut its = self.copy.streams.values().filter(|stream| stream.green == green);
+                its.all(|stream| stream.queue.is_empty()).then_some(()).ok_or(BLOCKED)
+            }
+        }
     }
 
     pub unsafe fn cuCtxGetStreamPriorityRange(

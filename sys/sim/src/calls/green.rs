@@ -2,7 +2,7 @@
 
 use super::{Call, Out, Outcome};
 use crate::handles::Id;
-use crate::world::Thing;
+use crate::world::{Stream, Thing};
 use relight_sys::Code;
 use relight_sys::drop_in_types::{CU_DEV_RESOURCE_TYPE_SM, CUdevResource};
 use relight_sys::types::*;
@@ -89,13 +89,41 @@ impl Call<'_> {
     }
 
     pub fn cuGreenCtxDestroy(&mut self, green: Id) -> Outcome {
-        self.remove(green, |thing| matches!(thing, Thing::Share(_))).map(drop)
+        let converted = self.converted(green);
+        self.remove(green, |thing| matches!(thing, Thing::Share(_)))?;
+        converted.map_or(Ok(()), |id| {
+            self.copy.streams.remove(&id);
+            self.remove(id, |_| true).map(drop)
+        })
     }
 
-    /// The result can be made current, but nothing works in it.
+    fn converted(&self, green: Id) -> Option<Id> {
+        self.copy.things.keys().copied().find(|&id| self.green_of(id) == Some(green))
+    }
+
+    /// The green context, if `context` is the ordinary handle of one.
+    pub(super) fn green_of(&self, context: Id) -> Option<Id> {
+        match self.copy.things.get(&context)? {
+            (_, Thing::Converted(green)) => Some(*green),
+            _ => None,
+        }
+    }
+
+    /// The green context that this thread has made current, or zero.
+    pub(super) fn current_green(&mut self) -> Id {
+        let top = self.thread().stack.last().copied();
+        top.and_then(|it| self.green_of(it)).unwrap_or(0)
+    }
+
+    /// Every green context is on the first device.
     pub unsafe fn cuCtxFromGreenCtx(&mut self, context: *mut Id, green: Id) -> Outcome {
         self.share(green)?;
-        unsafe { context.put(green) }
+        let id = self.converted(green).unwrap_or_else(|| {
+            let (id, context) = (self.add(None, Thing::Converted(green)), self.primary(0).0);
+            self.copy.streams.insert(id, Stream { context, green, ..Stream::default() });
+            id
+        });
+        unsafe { context.put(id) }
     }
 
     pub unsafe fn cuGreenCtxStreamCreate(

@@ -103,6 +103,7 @@ impl<'a> Call<'a> {
     /// The current context, poisoned or not.
     fn bound(&mut self) -> Outcome<Id> {
         let id = *self.thread().stack.last().ok_or(Code::INVALID_CONTEXT)?;
+        let id = if self.green_of(id).is_some() { self.primary(0).0 } else { id };
         self.copy.contexts.contains_key(&id).then_some(id).ok_or(Code::CONTEXT_IS_DESTROYED)
     }
 

@@ -16,7 +16,8 @@ impl Call<'_> {
     pub(super) fn stream(&mut self, stream: CUstream) -> Outcome<&mut Stream> {
         let context = self.context()?;
         // 1 and 2 are the legacy stream and the thread's own.
-        let id = if stream as Id <= 2 { context } else { stream as Id };
+        let default = self.thread().stack.last().copied().unwrap_or(context);
+        let id = if stream as Id <= 2 { default } else { stream as Id };
         match self.copy.streams.get_mut(&id) {
             Some(stream) if stream.context == context && !stream.is_destroyed => Ok(stream),
             _ => {
@@ -52,8 +53,8 @@ impl Call<'_> {
         _: c_uint,
         _: c_int,
     ) -> Outcome {
-        let (context, id) = (self.context()?, self.new_handle());
-        self.copy.streams.insert(id, Stream { context, ..Stream::default() });
+        let (context, green, id) = (self.context()?, self.current_green(), self.new_handle());
+        self.copy.streams.insert(id, Stream { context, green, ..Stream::default() });
         unsafe { stream.put(id as _) }
     }
 

@@ -1,8 +1,7 @@
 //! Green contexts.
 
-use relight::dropin::Options;
 use relight_sys::drop_in_types::CUdevResource;
-use support::common::assert_has;
+use support::common::LONG;
 use support::cuda::*;
 
 fn count_in(resource: CUdevResource) -> usize {
@@ -59,14 +58,50 @@ pub fn a_green_context_comes_back_with_its_share_and_its_streams() {
     assert_eq!(count_in(resource_of(made!(cuGreenCtxCreate(half, 0, 1)))), counts[0]);
 }
 
-pub fn a_green_context_that_has_been_current_is_named_until_it_is_destroyed() {
-    let kit = Kit::in_primary();
+/// Makes a green context current, and returns it with its ordinary handle.
+fn enter_green() -> (usize, usize) {
     let green = made!(cuGreenCtxCreate(half_of_the_gpu(), 0, 1));
-    cu!(cuCtxPushCurrent_v2(made!(cuCtxFromGreenCtx(green))));
+    let converted = made!(cuCtxFromGreenCtx(green));
+    cu!(cuCtxPushCurrent_v2(converted));
+    (green, converted)
+}
+
+pub fn a_green_context_stays_current_and_what_was_made_in_it_outlives_it() {
+    primary();
+    let (green, converted) = enter_green();
+    let (kit, stream) = (Kit::new(), made!(cuStreamCreate(0)));
+    let count = made!(cuModuleGetFunction(kit.module, c"work_count"));
+    let variable = made!(cuModuleGetGlobal_v2(0, kit.module, c"work_counter"));
+    for (done, on) in [0, stream].into_iter().enumerate() {
+        launch(count, on, &[]);
+        cu!(cuCtxSynchronize());
+        drop_in().kill().unwrap();
+        assert!(suspects(&recover()).is_empty());
+        assert_eq!(made!(cuCtxGetCurrent()), converted);
+        let mut owner = 0usize;
+        cu!(cuStreamGetGreenCtx(stream, &mut owner));
+        assert_eq!((owner, made!(cuMemcpyDtoH_v2(variable, 4))), (green, done + 1));
+    }
     cu!(cuCtxPopCurrent_v2(&mut 0usize));
-    kit.fault();
-    assert_has(try_recover(Options::default()).unwrap_err(), "has been made current");
+    cu!(cuStreamDestroy_v2(stream));
     cu!(cuGreenCtxDestroy(green));
+    kit.fault();
     recover();
     kit.assert_works();
+}
+
+pub fn a_wait_in_a_green_context_does_not_pass_other_work_off_as_done() {
+    let (context, kit) = (primary(), Kit::new());
+    let author = Worker::new(context);
+    kit.assert_works();
+    enter_green();
+    kit.assert_works();
+    author.run(move || kit.spin(0, LONG));
+    launch(kit.put, 0, &[kit.cell + 8, 7]);
+    cu!(cuStreamSynchronize(0));
+    cu!(cuCtxSynchronize());
+    drop_in().kill().unwrap();
+    assert_eq!(suspects(&recover()), ["fault_hang"]);
+    assert_eq!(author.run(|| code!(cuStreamSynchronize(0))), 702);
+    assert_eq!(read(kit.cell + 8), 7);
 }
