@@ -396,15 +396,17 @@ impl Chunks {
     }
 
     pub fn restore(&mut self, store: &mut Store) -> Outcome {
-        for (&start, chunk) in &self.chunks {
-            let range = start..start + chunk.bytes;
-            // SAFETY: the addresses are reserved again, the pages are ours, and the context is back.
-            unsafe {
-                match (&chunk.physical, chunk.owner.context()) {
-                    (Some(physical), _) => map(&range, store.import(physical)?, &chunk.access)?,
-                    (None, context) => contexts::within(context.unwrap_or(0), || pin(&range))?,
-                }
-            }
+        let (on_device, pinned): (Vec<_>, Vec<_>) =
+            self.chunks.iter().partition(|(_, chunk)| chunk.physical.is_some());
+        let handles = store.import_each(on_device.iter().filter_map(|it| it.1.physical.as_ref()));
+        for (&(&start, chunk), handle) in on_device.iter().zip(handles) {
+            // SAFETY: the addresses are reserved again.
+            unsafe { map(&(start..start + chunk.bytes), handle?, &chunk.access) }?;
+        }
+        for (&start, chunk) in pinned {
+            let (range, context) = (start..start + chunk.bytes, chunk.owner.context().unwrap_or(0));
+            // SAFETY: the pages are ours, and the context is back.
+            unsafe { contexts::within(context, || pin(&range)) }?;
         }
         Ok(())
     }

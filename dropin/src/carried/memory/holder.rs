@@ -8,7 +8,7 @@ use super::messages::{receive, send};
 use crate::gate::threads;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Resource, getrlimit};
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
 
@@ -18,6 +18,10 @@ const CLOSE: u64 = 3;
 
 /// A message is a request and a descriptor's key in one word, or else whether one worked.
 const REQUEST_BITS: u32 = 2;
+
+/// How many descriptors a series of loans asks for before they are needed. Waking the holding
+/// thread for each would take about as long as the driver's own work on it.
+const LOANS_AHEAD: usize = 32;
 
 /// A descriptor that is being held.
 pub struct Held {
@@ -90,14 +94,27 @@ impl HoldingThread {
         Ok(HoldingThread { socket, is_full: false })
     }
 
+    fn request(
+        &self,
+        request: u64,
+        key: u64,
+        descriptor: Option<BorrowedFd<'_>>,
+    ) -> io::Result<()> {
+        send(self.socket.as_fd(), [key << REQUEST_BITS | request], descriptor)
+    }
+
+    fn answer(&self) -> io::Result<([u64; 1], Option<OwnedFd>)> {
+        receive(self.socket.as_fd())
+    }
+
     fn ask(
         &self,
         request: u64,
         key: u64,
         descriptor: Option<BorrowedFd<'_>>,
     ) -> io::Result<([u64; 1], Option<OwnedFd>)> {
-        send(self.socket.as_fd(), [key << REQUEST_BITS | request], descriptor)?;
-        receive(self.socket.as_fd())
+        self.request(request, key, descriptor)?;
+        self.answer()
     }
 }
 
@@ -127,9 +144,49 @@ impl Holder {
         self.threads[held.thread].ask(LEND, held.key, None)?.1.ok_or_else(out_of_descriptors)
     }
 
+    /// `lend` for many. Nothing else can be asked of the holder until the series is dropped.
+    pub fn lend_each<'a>(&'a mut self, held: Vec<&'a Held>) -> Loans<'a> {
+        Loans { threads: &self.threads, waiting: held.into(), requested: 0 }
+    }
+
     /// Returns once the descriptor is closed, so that its memory counts as free.
     pub fn close(&mut self, held: Held) {
         let holding = &mut self.threads[held.thread];
         holding.is_full &= holding.ask(CLOSE, held.key, None).is_err();
+    }
+}
+
+pub struct Loans<'a> {
+    threads: &'a [HoldingThread],
+    waiting: VecDeque<&'a Held>,
+    /// How many of the first of those have been asked for.
+    requested: usize,
+}
+
+impl Iterator for Loans<'_> {
+    type Item = io::Result<OwnedFd>;
+
+    fn next(&mut self) -> Option<io::Result<OwnedFd>> {
+        let first = *self.waiting.front()?;
+        if self.requested <= LOANS_AHEAD / 2 {
+            for held in self.waiting.iter().take(LOANS_AHEAD).skip(self.requested) {
+                if let Err(error) = self.threads[held.thread].request(LEND, held.key, None) {
+                    self.waiting.truncate(self.requested);
+                    return Some(Err(error));
+                }
+                self.requested += 1;
+            }
+        }
+        self.waiting.pop_front();
+        self.requested -= 1;
+        Some(self.threads[first.thread].answer().and_then(|it| it.1.ok_or_else(out_of_descriptors)))
+    }
+}
+
+impl Drop for Loans<'_> {
+    /// An answer that was left unread would be taken for that of the next request.
+    fn drop(&mut self) {
+        let requested = self.waiting.iter().take(self.requested);
+        requested.for_each(|held| _ = self.threads[held.thread].answer());
     }
 }

@@ -212,9 +212,9 @@ impl Mapped {
         for (&start, bytes) in self.reservations.iter().filter(|it| !ADDRESSES.contains(it.0)) {
             store::reserve_at(&(start..start + bytes))?;
         }
-        for made in self.made.values_mut() {
-            made.handle = store.import(&made.physical)?;
-        }
+        let handles = store.import_each(self.made.values().map(|made| &made.physical));
+        let handles = handles.collect::<Outcome<Vec<_>>>()?;
+        self.made.values_mut().zip(handles).for_each(|(made, handle)| made.handle = handle);
         self.map_again(|made| made.team.is_none())?;
         for made in self.made.values() {
             // SAFETY: the object has been imported, and the other memory mapped.

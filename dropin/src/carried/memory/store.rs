@@ -213,6 +213,15 @@ impl Store {
         import(self.descriptor_of(physical)?.as_fd())
     }
 
+    /// `import` for many, each at the time that its handle is taken.
+    pub fn import_each<'a>(
+        &'a mut self,
+        all: impl Iterator<Item = &'a Physical>,
+    ) -> impl Iterator<Item = Outcome<usize>> {
+        let loans = self.holder.lend_each(all.map(|physical| &physical.0).collect());
+        loans.map(|loan| import(loan.map_err(without_descriptor)?.as_fd()))
+    }
+
     pub fn destroy(&mut self, physical: Physical) {
         self.holder.close(physical.0);
     }
