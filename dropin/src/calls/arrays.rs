@@ -4,11 +4,33 @@ use super::call::Call;
 use super::objects::{self, Make};
 use super::{captures, losses, memory, queueing};
 use crate::carried::arrays::{self, Part};
-use crate::carried::record::{Kind, Life};
+use crate::carried::record::{Kind, Life, Remake};
 use crate::carried::textures;
 use crate::driver::Outcome;
 use crate::driver::types::*;
 use crate::work::effect::Effect;
+
+/// Records the array that a call makes, and returns its handle unless it is not carried.
+fn note_made(
+    call: &Call,
+    made: Out<Pointer>,
+    description: &CUDA_ARRAY3D_DESCRIPTOR,
+    make: impl Make,
+) -> Outcome<Option<usize>> {
+    let obstacle = match arrays::extent_of(description, 0) {
+        None => Some("a sparse array, or one of a special format"),
+        Some(_) => {
+            memory::kept_in(call.context()).is_none().then_some("an array, for want of kept memory")
+        }
+    };
+    if let Some(what) = obstacle {
+        return losses::make_handle(call, what, made.cast()).map(|()| None);
+    }
+    call.forward()?;
+    let (handle, recipe) = (made.read()?.0, call.recipe(0, move |made, _| make(made)));
+    objects::note_made(call, recipe, handle, Kind::Array, Life::Context);
+    Ok(Some(handle))
+}
 
 pub fn create(
     call: &Call,
@@ -16,21 +38,37 @@ pub fn create(
     description: CUDA_ARRAY3D_DESCRIPTOR,
     make: impl Make,
 ) -> Outcome {
-    let context = call.context();
-    let Some(extent) = arrays::extent_of(&description) else {
-        return losses::make_handle(
-            call,
-            "a sparse array, or one of a special format",
-            made.cast(),
-        );
-    };
-    if memory::kept_in(context).is_none() {
-        return losses::make_handle(call, "an array, for want of kept memory", made.cast());
-    }
+    let handle = note_made(call, made, &description, make)?;
+    handle.inspect(|&handle| arrays::add(handle, call.context(), &description));
+    Ok(())
+}
+
+pub fn create_mipmap(
+    call: &Call,
+    made: Out<Pointer>,
+    description: CUDA_ARRAY3D_DESCRIPTOR,
+    make: impl Make,
+) -> Outcome {
+    let handle = note_made(call, made, &description, make)?;
+    handle.inspect(|&handle| arrays::add_mipmap(handle, call.context(), description));
+    Ok(())
+}
+
+/// A call that gives one level of a mipmap, which is an array that can be written.
+pub fn find_level(
+    call: &Call,
+    found: Out<Pointer>,
+    mipmap: usize,
+    level: u32,
+    find: impl Remake,
+) -> Outcome {
     call.forward()?;
-    let (handle, recipe) = (made.read()?.0, call.recipe(0, move |made, _| make(made)));
-    objects::note_made(call, recipe, handle, Kind::Array, Life::Context);
-    arrays::add(handle, context, extent);
+    let handle = found.read()?.0;
+    if arrays::add_level(handle, mipmap, level) {
+        objects::note_found(call, handle, Kind::Detail, Life::Context, || {
+            call.recipe(mipmap, find)
+        });
+    }
     Ok(())
 }
 
@@ -44,12 +82,14 @@ pub fn create_in_2d(
     create(call, made, in_3d, make)
 }
 
+/// Destroys an array or a mipmap.
 pub fn destroy(call: &Call, array: CUarray) -> Outcome {
     // They are forgotten first, since another thread may be given the handle at once.
-    textures::forget_array(array);
-    let mirror = arrays::remove(array);
+    let parts = arrays::remove_levels(array).into_iter().chain([array]);
+    let mirrors: Vec<_> =
+        parts.inspect(|&it| textures::forget_array(it)).filter_map(arrays::remove).collect();
     let outcome = objects::destroy(call, array);
-    mirror.inspect(|&mirror| memory::free_taken(call, mirror));
+    mirrors.into_iter().for_each(|mirror| memory::free_taken(call, mirror));
     outcome
 }
 

@@ -1,6 +1,7 @@
 //! The bytes of arrays. An array's memory cannot be kept, so each copy into one is followed by a
 //! second, of the same part, to a *mirror* in kept memory. The record makes the array again, and this
-//! fills it from its mirror. An array that is written in any other way is given up.
+//! fills it from its mirror. An array that is written in any other way is given up. Each level of a
+//! mipmap is such an array.
 
 use super::kind::{Carried, Keep};
 use super::memory::chunks::{Allocation, Owner};
@@ -12,7 +13,7 @@ use crate::driver::types::*;
 use crate::driver::{Outcome, contexts, state};
 use crate::locks::{Lock, Rank};
 use relight::{Class, Code, Inventory};
-use relight_sys::hash::WordMap;
+use relight_sys::hash::{WordMap, WordSet};
 use relight_sys::types::CU_MEMORYTYPE_DEVICE;
 
 /// A part of an array: where it begins, and its extent. Widths are in bytes.
@@ -32,8 +33,17 @@ struct Array {
 
 static ARRAYS: Lock<WordMap<CUarray, Array>> = Lock::new(Rank::Arrays);
 
-/// The extent of an array whose bytes can be copied as plain rows.
-pub fn extent_of(description: &CUDA_ARRAY3D_DESCRIPTOR) -> Option<[usize; 3]> {
+struct Mipmap {
+    context: CUcontext,
+    description: CUDA_ARRAY3D_DESCRIPTOR,
+    /// Those that the program has asked for.
+    levels: WordSet<CUarray>,
+}
+
+static MIPMAPS: Lock<WordMap<usize, Mipmap>> = Lock::new(Rank::Leaf);
+
+/// The extent of one level of an array whose bytes can be copied as plain rows.
+pub fn extent_of(description: &CUDA_ARRAY3D_DESCRIPTOR, level: u32) -> Option<[usize; 3]> {
     const PLAIN: u32 = CUDA_ARRAY3D_LAYERED
         | CUDA_ARRAY3D_SURFACE_LDST
         | CUDA_ARRAY3D_CUBEMAP
@@ -44,16 +54,36 @@ pub fn extent_of(description: &CUDA_ARRAY3D_DESCRIPTOR) -> Option<[usize; 3]> {
         CU_AD_FORMAT_UNSIGNED_INT32 | CU_AD_FORMAT_SIGNED_INT32 | CU_AD_FORMAT_FLOAT => 4,
         _ => return None,
     };
-    let row = description.Width.checked_mul(channel * description.NumChannels as usize)?;
-    (description.Flags & !PLAIN == 0).then_some([
-        row,
-        description.Height.max(1),
-        description.Depth.max(1),
-    ])
+    let shrunk = |length: usize| length.unbounded_shr(level).max(1);
+    let row = shrunk(description.Width).checked_mul(channel * description.NumChannels as usize)?;
+    // Every level has all the layers, or all the faces of a cube.
+    let has_layers = description.Flags & (CUDA_ARRAY3D_LAYERED | CUDA_ARRAY3D_CUBEMAP) != 0;
+    let depth = if has_layers { description.Depth } else { shrunk(description.Depth) };
+    (description.Flags & !PLAIN == 0).then_some([row, shrunk(description.Height), depth])
 }
 
-pub fn add(handle: CUarray, context: CUcontext, extent: [usize; 3]) {
-    ARRAYS.lock().insert(handle, Array { context, extent, mirror: 0 });
+pub fn add(handle: CUarray, context: CUcontext, description: &CUDA_ARRAY3D_DESCRIPTOR) {
+    let array = extent_of(description, 0).map(|extent| Array { context, extent, mirror: 0 });
+    ARRAYS.lock().extend(array.map(|array| (handle, array)));
+}
+
+pub fn add_mipmap(handle: usize, context: CUcontext, description: CUDA_ARRAY3D_DESCRIPTOR) {
+    MIPMAPS.lock().insert(handle, Mipmap { context, description, levels: WordSet::default() });
+}
+
+/// Returns false if the mipmap is not carried.
+pub fn add_level(handle: CUarray, mipmap: usize, level: u32) -> bool {
+    let array = MIPMAPS.lock().get_mut(&mipmap).and_then(|mipmap| {
+        mipmap.levels.insert(handle);
+        let extent = extent_of(&mipmap.description, level)?;
+        Some(Array { context: mipmap.context, extent, mirror: 0 })
+    });
+    array.map(|array| _ = ARRAYS.lock().entry(handle).or_insert(array)).is_some()
+}
+
+/// Forgets `handle` if it is a mipmap, and returns its levels, which are still to be removed.
+pub fn remove_levels(handle: usize) -> WordSet<CUarray> {
+    MIPMAPS.lock().remove(&handle).map(|mipmap| mipmap.levels).unwrap_or_default()
 }
 
 /// Forgets an array, and returns its mirror, which the caller must free.
@@ -170,5 +200,6 @@ impl Carried for ArrayBytes {
 
     fn forget_context(&self, context: CUcontext) {
         ARRAYS.lock().retain(|_, array| array.context != context);
+        MIPMAPS.lock().retain(|_, mipmap| mipmap.context != context);
     }
 }

@@ -35,8 +35,10 @@ impl Texture {
         }
     }
 
+    /// The array or the mipmap that it reads.
     pub fn array(&self) -> Option<CUarray> {
-        (self.resource.resType == CU_RESOURCE_TYPE_ARRAY).then_some(self.resource.res[0])
+        let kinds = [CU_RESOURCE_TYPE_ARRAY, CU_RESOURCE_TYPE_MIPMAPPED_ARRAY];
+        kinds.contains(&self.resource.resType).then_some(self.resource.res[0])
     }
 
     /// Holds the number of a texture whose array is gone. The program may only destroy it.

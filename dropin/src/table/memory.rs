@@ -46,7 +46,15 @@ macro_rules! memory_rows {
             Device cuArray3DCreate_v2: (made: Out<Pointer>, description: In<CUDA_ARRAY3D_DESCRIPTOR>)
                 => description.read().and_then(|it| arrays::create(call, made, it,
                     move |made| real(made.cast(), (&it).pass())));
-            Record cuArrayDestroy: (array: Pointer) => arrays::destroy(call, array.0);
+            Device cuMipmappedArrayCreate:
+                (made: Out<Pointer>, description: In<CUDA_ARRAY3D_DESCRIPTOR>, levels: u32)
+                => description.read().and_then(|it| arrays::create_mipmap(call, made, it,
+                    move |made| real(made.cast(), (&it).pass(), levels)));
+            Device cuMipmappedArrayGetLevel: (found: Out<Pointer>, mipmap: Pointer, level: u32)
+                => arrays::find_level(call, found, mipmap.0, level,
+                    move |found, mipmap| real(found.cast(), Pointer(mipmap), level));
+            Record cuArrayDestroy cuMipmappedArrayDestroy: (array: Pointer)
+                => arrays::destroy(call, array.0);
             Device cuTexObjectCreate:
                 (made: Out<usize>, resource: In<CUDA_RESOURCE_DESC>,
                     sampling: In<CUDA_TEXTURE_DESC>, view: In<CUDA_RESOURCE_VIEW_DESC>)

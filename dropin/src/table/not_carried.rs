@@ -16,9 +16,8 @@ macro_rules! not_carried_rows {
                 => losses::make_handle(call, "an event from graphics", made);
             Device cuArray3DCreate cuArrayCreate: (made: Out<Pointer>)
                 => losses::make_handle(call, "an array of CUDA 3", made.cast());
-            Device cuExternalMemoryGetMappedMipmappedArray cuMipmappedArrayCreate:
-                (made: Out<Pointer>)
-                => losses::make_handle(call, "a mipmapped array", made.cast());
+            Device cuExternalMemoryGetMappedMipmappedArray: (made: Out<Pointer>)
+                => losses::make_handle(call, "external memory or a semaphore", made.cast());
             Device cuSurfObjectCreate: (made: Out<usize>, resource: In<CUDA_RESOURCE_DESC>)
                 => arrays::create_surface(call, made, resource.read()?);
             Device cuSurfRefSetArray: (surface: Pointer, array: Pointer)
@@ -47,8 +46,7 @@ macro_rules! not_carried_rows {
             Device cuExternalMemoryGetMappedBuffer: (made: Out<CUdeviceptr>)
                 => losses::make_memory(call, "external memory or a semaphore", made);
             Record cuDestroyExternalMemory cuDestroyExternalSemaphore
-                cuGraphicsUnregisterResource cuLinkDestroy cuMipmappedArrayDestroy
-                cuTexRefDestroy:
+                cuGraphicsUnregisterResource cuLinkDestroy cuTexRefDestroy:
                 (handle: Pointer)
                 => objects::destroy(call, handle.0);
             Device cuFuncSetBlockShape cuFuncSetSharedSize cuParamSetSize cuParamSetTexRef
@@ -91,7 +89,7 @@ macro_rules! not_carried_rows {
                 cuGraphicsUnmapResources_ptsz cuGreenCtxGetId cuLinkAddData
                 cuLinkAddData_v2 cuLinkAddFile cuLinkAddFile_v2 cuLinkComplete cuMemMapArrayAsync
                 cuMemMapArrayAsync_ptsz cuMemcpyAtoD cuMemcpyAtoH cuMemcpyAtoHAsync
-                cuMipmappedArrayGetLevel cuMipmappedArrayGetMemoryRequirements
+                cuMipmappedArrayGetMemoryRequirements
                 cuMipmappedArrayGetSparseProperties cuSurfObjectGetResourceDesc
                 cuSurfRefGetArray cuTexObjectGetResourceDesc
                 cuTexObjectGetResourceViewDesc cuTexObjectGetTextureDesc cuTexRefGetAddress

@@ -32,6 +32,9 @@ macro_rules! with_more_functions {
             cuMemcpyBatchAsync_v2(to: *const u64, from: *const u64, bytes: *const usize, count: usize, attributes: usize, indices: usize, attribute_count: usize, stream: CUstream);
             cuArray3DCreate_v2(array: *mut u64, description: *const CUDA_ARRAY3D_DESCRIPTOR);
             cuArrayDestroy(array: u64);
+            cuMipmappedArrayCreate(mipmap: *mut u64, description: *const CUDA_ARRAY3D_DESCRIPTOR, levels: c_uint);
+            cuMipmappedArrayGetLevel(array: *mut u64, mipmap: u64, level: c_uint);
+            cuMipmappedArrayDestroy(mipmap: u64);
             cuSurfObjectCreate(surface: *mut u64, resource: *const CUDA_RESOURCE_DESC);
             cuSurfObjectDestroy(surface: u64);
             cuTexObjectCreate(texture: *mut u64, resource: *const CUDA_RESOURCE_DESC, sampling: usize, view: usize);

@@ -133,6 +133,8 @@ pub(crate) enum Thing {
     Pool,
     /// Its address, and its extent with the width in bytes.
     Array(Id, [usize; 3]),
+    /// The arrays that are its levels.
+    Mipmap(Vec<Id>),
     /// A resource, a description or a green context, with its count of multiprocessors.
     Share(u32),
     /// The ordinary handle of this green context.

@@ -3,8 +3,10 @@
 use super::{Call, Out, Outcome};
 use crate::handles::Id;
 use crate::world::{Operation, Thing};
+use relight_sys::Code;
 use relight_sys::drop_in_types::*;
 use relight_sys::types::*;
+use std::ffi::c_uint;
 
 impl Call<'_> {
     /// An array's address, and its extent with the width in bytes.
@@ -32,6 +34,40 @@ impl Call<'_> {
         let (address, _) = self.array(array)?;
         self.release_region(address);
         self.remove(array, |_| true).map(drop)
+    }
+
+    pub(super) fn levels(&mut self, mipmap: Id) -> Outcome<Vec<Id>> {
+        self.thing(mipmap, |it| if let Thing::Mipmap(all) = it { Some(all.clone()) } else { None })
+    }
+
+    pub unsafe fn cuMipmappedArrayCreate(
+        &mut self,
+        mipmap: *mut Id,
+        description: *const CUDA_ARRAY3D_DESCRIPTOR,
+        count: c_uint,
+    ) -> Outcome {
+        let (context, mut it, mut levels) =
+            (self.context()?, unsafe { *description }, vec![0; count as usize]);
+        for level in &mut levels {
+            unsafe { self.cuArray3DCreate_v2(level, &it) }?;
+            [it.Width, it.Height, it.Depth] =
+                [it.Width, it.Height, it.Depth].map(|it| 1.max(it / 2));
+        }
+        unsafe { mipmap.put(self.add(Some(context), Thing::Mipmap(levels))) }
+    }
+
+    pub unsafe fn cuMipmappedArrayGetLevel(
+        &mut self,
+        array: *mut Id,
+        mipmap: Id,
+        level: c_uint,
+    ) -> Outcome {
+        unsafe { array.put(*self.levels(mipmap)?.get(level as usize).ok_or(Code::INVALID_VALUE)?) }
+    }
+
+    pub fn cuMipmappedArrayDestroy(&mut self, mipmap: Id) -> Outcome {
+        self.levels(mipmap)?.into_iter().try_for_each(|level| self.cuArrayDestroy(level))?;
+        self.remove(mipmap, |_| true).map(drop)
     }
 
     /// No kernel can use it: only its life is simulated.

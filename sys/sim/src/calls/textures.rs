@@ -4,7 +4,7 @@ use super::{Call, Out, Outcome};
 use crate::handles::Id;
 use crate::memory::READ;
 use relight_sys::Code;
-use relight_sys::drop_in_types::{CU_RESOURCE_TYPE_ARRAY, CUDA_RESOURCE_DESC};
+use relight_sys::drop_in_types::*;
 use std::collections::BTreeMap;
 
 impl Call<'_> {
@@ -24,6 +24,9 @@ impl Call<'_> {
         let resource = unsafe { *resource };
         let address = match resource.resType {
             CU_RESOURCE_TYPE_ARRAY => self.array(resource.res[0] as Id)?.0,
+            CU_RESOURCE_TYPE_MIPMAPPED_ARRAY => {
+                self.levels(resource.res[0] as Id).and_then(|levels| self.array(levels[0]))?.0
+            }
             _ => resource.res[0] as Id,
         };
         self.copy.memory.locate(address, 1, READ).map_err(|_| Code::INVALID_VALUE)?;

@@ -10,16 +10,20 @@ use support::cuda::*;
 const EXTENT: [usize; 3] = [32, 3, 2];
 type Words = [usize; 24];
 
-fn array() -> usize {
-    let description = CUDA_ARRAY3D_DESCRIPTOR {
-        Width: EXTENT[0] / 4,
-        Height: EXTENT[1],
-        Depth: EXTENT[2],
+/// Of an array that is `scale` times as large as `EXTENT` in each direction.
+fn description(scale: usize) -> CUDA_ARRAY3D_DESCRIPTOR {
+    CUDA_ARRAY3D_DESCRIPTOR {
+        Width: scale * EXTENT[0] / 4,
+        Height: scale * EXTENT[1],
+        Depth: scale * EXTENT[2],
         Format: CU_AD_FORMAT_UNSIGNED_INT32,
         NumChannels: 1,
         Flags: CUDA_ARRAY3D_SURFACE_LDST,
-    };
-    made!(cuArray3DCreate_v2(&description))
+    }
+}
+
+fn array() -> usize {
+    made!(cuArray3DCreate_v2(&description(1)))
 }
 
 fn over(array: usize) -> CUDA_RESOURCE_DESC {
@@ -84,6 +88,25 @@ pub fn a_texture_keeps_its_array_and_may_outlive_it() {
     assert_eq!(resource.res[0], arrays[1]);
     assert!(![orphan, whole].contains(&texture(arrays[1])));
     cu!(cuTexObjectDestroy(orphan));
+}
+
+pub fn a_mipmap_comes_back_with_its_levels_and_its_texture() {
+    let kit = Kit::in_primary();
+    let mipmap = made!(cuMipmappedArrayCreate(&description(2), 3));
+    let levels = || [0, 1].map(|level| made!(cuMipmappedArrayGetLevel(mipmap, level)));
+    let (before, words) = (levels(), [100, 200].map(|first| std::array::from_fn(|at| first + at)));
+    (0..2).for_each(|level| fill(before[level], [0; 3], EXTENT, words[level], 0));
+    let resource = CUDA_RESOURCE_DESC { resType: CU_RESOURCE_TYPE_MIPMAPPED_ARRAY, ..over(mipmap) };
+    let texture = made!(cuTexObjectCreate(&resource, &CUDA_TEXTURE_DESC::default(), 0));
+    for _ in 0..2 {
+        kit.fault();
+        assert_eq!(recover().kept.objects["texture"], 1);
+        assert_eq!((before.map(words_of), levels()), (words, before));
+    }
+    cu!(cuMipmappedArrayDestroy(mipmap));
+    kit.fault();
+    assert!(!recover().kept.objects.contains_key("array"));
+    cu!(cuTexObjectDestroy(texture));
 }
 
 pub fn an_array_that_has_had_a_surface_is_named_and_lost_only_by_consent() {

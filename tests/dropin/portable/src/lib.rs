@@ -45,6 +45,7 @@ pub const TESTS: &[Test] = tests![
     objects::textures_keep_their_numbers,
     arrays::an_array_comes_back_with_all_that_was_copied_into_it,
     arrays::a_texture_keeps_its_array_and_may_outlive_it,
+    arrays::a_mipmap_comes_back_with_its_levels_and_its_texture,
     arrays::an_array_that_has_had_a_surface_is_named_and_lost_only_by_consent,
     green::a_green_context_comes_back_with_its_share_and_its_streams,
     green::a_green_context_stays_current_and_what_was_made_in_it_outlives_it,
