@@ -95,6 +95,26 @@ pub struct CUDA_MEM_ALLOC_NODE_PARAMS {
 }
 
 #[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CUDA_CONDITIONAL_NODE_PARAMS {
+    pub handle: u64,
+    pub type_: c_uint,
+    pub size: c_uint,
+    pub phGraph_out: usize,
+    pub ctx: usize,
+}
+
+/// The parameters of any kind of node. Of their union, only a conditional node's are declared.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CUgraphNodeParams {
+    pub type_: c_uint,
+    pub reserved0: [c_uint; 3],
+    pub conditional: CUDA_CONDITIONAL_NODE_PARAMS,
+    pub rest: [u64; 26],
+}
+
+#[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct CUipcMemHandle {
     pub reserved: [u8; 64],
@@ -185,7 +205,6 @@ crate::types::constants! {
     CU_RESOURCE_TYPE_LINEAR = 2,
     CU_RESOURCE_TYPE_PITCH2D = 3,
     CU_USER_OBJECT_NO_DESTRUCTOR_SYNC = 1,
-    CU_GRAPH_NODE_TYPE_BATCH_MEM_OP = 12,
     CU_EVENT_INTERPROCESS = 4,
     CU_GRAPH_NODE_TYPE_KERNEL = 0,
     CU_GRAPH_NODE_TYPE_MEMCPY = 1,
@@ -197,6 +216,11 @@ crate::types::constants! {
     CU_GRAPH_NODE_TYPE_EVENT_RECORD = 7,
     CU_GRAPH_NODE_TYPE_MEM_ALLOC = 10,
     CU_GRAPH_NODE_TYPE_MEM_FREE = 11,
+    CU_GRAPH_NODE_TYPE_BATCH_MEM_OP = 12,
+    CU_GRAPH_NODE_TYPE_CONDITIONAL = 13,
+    CU_GRAPH_COND_TYPE_IF = 0,
+    CU_GRAPH_COND_TYPE_SWITCH = 2,
+    CU_GRAPH_COND_ASSIGN_DEFAULT = 1,
     CU_GRAPH_USER_OBJECT_MOVE = 1,
     CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD = 2,
     CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH = 4,

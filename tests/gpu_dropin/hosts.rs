@@ -50,6 +50,7 @@ const TESTS: &[(&str, &str, &str)] = &[
     ("values_that_streams_write", "nvcc", "$BUILD_STATE; run ./state values"),
     ("a_texture_over_an_array", "nvcc", "$BUILD_STATE; run ./state arrays"),
     ("a_graphs_workspace", "nvcc", "$BUILD_STATE; run ./state workspaces"),
+    ("captured_loops", "nvcc", "$BUILD_STATE; run ./state loops"),
     ("a_green_context", "nvcc", "$BUILD_STATE; run ./state green_context"),
     #[cfg(target_arch = "x86_64")]
     ("visits_outside_the_gate", "nvcc", "nvcc -arch=native -o visits visits.cu; run ./visits"),

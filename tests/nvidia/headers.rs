@@ -120,6 +120,12 @@ fn layouts(header: &str) -> Vec<String> {
             CUmemcpy3DOperand: type_ as type, ptr as op;
         }
     }
+    if header.contains("CUDA_CONDITIONAL_NODE_PARAMS") {
+        layouts! {
+            CUDA_CONDITIONAL_NODE_PARAMS: handle, type_ as type, size, phGraph_out, ctx;
+            CUgraphNodeParams: type_ as type, conditional;
+        }
+    }
     if header.contains("CUdevResource") {
         claims.push(format!("sizeof(CUdevResource) == {}", size_of::<CUdevResource>()));
     }

@@ -2,6 +2,7 @@
 
 use super::call::Call;
 use super::graphs;
+use crate::carried::graphs::known;
 use crate::driver::Outcome;
 use crate::driver::types::{CUgraph, CUstream, Out};
 use crate::fault::culprit::captured;
@@ -35,10 +36,14 @@ pub fn end(call: &Call, stream: CUstream, made: Out<CUgraph>) -> Outcome {
     let ended = (!is_capturing(stream)).then(|| captures::end(stream)).flatten();
     outcome?;
     // The program need not ask for a graph that it has already.
-    let graph = made.read().ok().or(ended.map(|capture| capture.graph));
-    if let Some(graph) = graph.filter(|&graph| graph != 0) {
-        graphs::read_graph(call, graph);
-        captured::note_end(graph);
+    match (ended.map_or(0, |capture| capture.graph), made.read().unwrap_or(0)) {
+        (0, 0) => {}
+        // This is the body of a graph that is still being captured, and is read with that.
+        (given @ 1.., _) if !known::lock().graphs.contains_key(&given) => {}
+        (0, graph) | (graph, _) => {
+            graphs::read_graph(call, graph);
+            captured::note_end(graph);
+        }
     }
     Ok(())
 }

@@ -3,13 +3,13 @@
 use super::call::Call;
 use super::user_objects;
 use crate::carried::code;
+use crate::carried::graphs::conditions::{self, Variable};
 use crate::carried::graphs::known;
 use crate::carried::graphs::node::{self, Node, Nodes, Work};
 use crate::driver::types::*;
 use crate::driver::{Outcome, state};
 use crate::fault::culprit::{captured, shadows};
 use crate::fault::suspects;
-use std::sync::Arc;
 
 /// Reads all of a graph that the driver has just made or filled.
 pub fn read_graph(call: &Call, graph: CUgraph) {
@@ -28,10 +28,12 @@ pub fn destroy(call: &Call, graph: CUgraph) -> Outcome {
     // It is taken out first, since another thread may be given its handle at once.
     let mut graphs = known::lock();
     let is_gone = graphs.graphs.get(&graph).is_some_and(|graph| graph.object.is_gone());
+    let parts = graphs.with_bodies(graph);
     graphs.forget_graph(graph);
     drop(graphs);
-    captured::pass_on(0, graph);
-    if is_gone { Ok(()) } else { call.forward_release() }
+    conditions::forget_graphs(&parts);
+    parts.iter().for_each(|&part| captured::pass_on(0, part));
+    user_objects::ending(&parts, || if is_gone { Ok(()) } else { call.forward_release() })
 }
 
 /// Reads a node of `graph` again. A graph that is still being captured is read when that ends.
@@ -49,6 +51,43 @@ pub fn add_node(call: &Call, made: Out<CUgraphNode>, graph: CUgraph) -> Outcome 
     Ok(())
 }
 
+/// A call that adds a node of the kind that `work` names.
+///
+/// # Safety
+/// `work` must be a `CUgraphNodeParams`.
+pub unsafe fn add_any_node(
+    call: &Call,
+    made: Out<CUgraphNode>,
+    graph: CUgraph,
+    work: Pointer,
+) -> Outcome {
+    call.forward()?;
+    // SAFETY: passed on to the caller, and the driver has just filled in what is its to say.
+    unsafe {
+        let mut added: CUgraphNodeParams = work.to().read()?;
+        if added.type_ == CU_GRAPH_NODE_TYPE_CONDITIONAL {
+            conditions::note_node(made.read()?, graph, &mut added.conditional);
+            work.to().write(added)?;
+        }
+        read_node(graph, made.read()?);
+        user_objects::add_node(graph, work)
+    }
+}
+
+/// A call that makes the variable of a conditional node.
+pub fn add_variable(
+    call: &Call,
+    made: Out<u64>,
+    graph: CUgraph,
+    context: CUcontext,
+    default: u32,
+    flags: u32,
+) -> Outcome {
+    call.forward()?;
+    conditions::note_variable(graph, Variable { handle: made.read()?, context, default, flags });
+    Ok(())
+}
+
 fn home_of(node: CUgraphNode) -> CUgraph {
     known::lock().homes.get(&node).map_or(0, |home| home.0)
 }
@@ -61,8 +100,14 @@ pub fn change_node(call: &Call, node: CUgraphNode) -> Outcome {
 
 pub fn destroy_node(call: &Call, node: CUgraphNode) -> Outcome {
     call.forward_release()?;
-    known::lock().forget_node(node);
-    Ok(())
+    let (mut graphs, condition) = (known::lock(), conditions::of(node));
+    let bodies = condition.iter().flat_map(|it| it.bodies.iter());
+    let bodies: Vec<_> = bodies.flat_map(|&body| graphs.with_bodies(body)).collect();
+    graphs.forget_node(node);
+    drop(graphs);
+    conditions::forget_node(node);
+    conditions::forget_graphs(&bodies);
+    user_objects::ending(&bodies, || Ok(()))
 }
 
 /// `ends` are the nodes that the edges lead to.
@@ -143,7 +188,7 @@ pub fn update_node(
     };
     let mut graphs = known::lock();
     let Some(executable) = graphs.changeable(graph) else { return Ok(()) };
-    match (executable.nodes.iter_mut().find(|known| known.handle == node), work) {
+    match (node::find_mut(&mut executable.nodes, node), work) {
         (Some(node), Ok(mut work)) => {
             match (&node.work, &mut work) {
                 (Work::Kernel(old), Work::Kernel(new)) => {
@@ -153,7 +198,7 @@ pub fn update_node(
                 (_, Work::Child(_)) => code::forget_launched(graph),
                 _ => {}
             }
-            Arc::make_mut(node).work = work;
+            node.work = work;
         }
         _ => executable.object.give_up("a graph with a change that could not be followed"),
     }

@@ -78,7 +78,8 @@ pub fn share_with_graph(
 /// Notes that a clone or an executable graph now has just the references of `source`.
 pub fn copy(holder: usize, source: CUgraph) {
     lock().held.remove(&holder);
-    add(holder, source);
+    let parts = known::lock().with_bodies(source);
+    parts.into_iter().for_each(|part| add(holder, part));
 }
 
 /// Notes that `holder` has a copy of `child` as a node.
@@ -110,9 +111,9 @@ pub unsafe fn change_node(node: CUgraphNode, work: Pointer) -> Outcome {
     home.map_or(Ok(()), |graph| unsafe { add_node(graph, work) })
 }
 
-/// Runs `destroy`, which destroys a graph or an executable graph.
-pub fn ending(holder: usize, destroy: impl FnOnce() -> Outcome) -> Outcome {
-    // It is taken out first, since another thread may be given its handle at once.
-    let had_any = lock().held.remove(&holder).is_some();
+/// Runs `destroy`, which destroys these graphs or executable graphs.
+pub fn ending(holders: &[usize], destroy: impl FnOnce() -> Outcome) -> Outcome {
+    // They are taken out first, since another thread may be given their handles at once.
+    let had_any = holders.iter().filter_map(|holder| lock().held.remove(holder)).count() > 0;
     destroy().map(|()| had_any.then(settle).unwrap_or(()))
 }

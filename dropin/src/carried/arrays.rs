@@ -7,7 +7,7 @@ use super::kind::{Carried, Keep};
 use super::memory::chunks::{Allocation, Owner};
 use super::memory::{self, Memory};
 use super::record::{self, Key, Loss};
-use super::replay::Replay;
+use super::replay::{Replay, Stage};
 use super::tools;
 use crate::driver::types::*;
 use crate::driver::{Outcome, contexts, state};
@@ -156,7 +156,8 @@ pub struct ArrayBytes;
 
 impl Carried for ArrayBytes {
     fn step(&self) -> Option<&'static str> {
-        (!ARRAYS.lock().is_empty()).then_some("arrays")
+        let has_arrays = !ARRAYS.lock().is_empty();
+        (has_arrays || !MIPMAPS.lock().is_empty()).then_some("arrays")
     }
 
     // The record answers for the arrays themselves.
@@ -174,6 +175,7 @@ impl Carried for ArrayBytes {
     fn count(&self, _: &mut Inventory) {}
 
     fn bring_back(&self, replay: &Replay) -> Outcome {
+        replay.stage(Stage::Arrays)?;
         let written: Vec<_> = ARRAYS.lock().iter().map(|(&handle, &it)| (handle, it)).collect();
         for (handle, array) in written.into_iter().filter(|it| it.1.mirror != 0) {
             if !replay.has_brought_back(handle) {

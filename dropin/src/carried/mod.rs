@@ -56,8 +56,9 @@ pub const KINDS: [&dyn Carried; 11] = [
     &variables::ModuleVariables,
     &code::LoadedCode,
     &times::EventTimes,
-    &arrays::ArrayBytes,
+    // Textures come first, since the driver may take their numbers for its copies into arrays.
     &textures::Textures,
+    &arrays::ArrayBytes,
     &graphs::AllGraphs,
     &user_objects::UserObjects,
 ];

@@ -16,7 +16,10 @@ use relight_sys::signals;
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-/// More gain nothing, since making a context holds the driver's lock.
+/// The driver unpacks a library and then waits for any context that is being made. So only with a
+/// thread for each library is all of the unpacking done during that wait.
+const MOST_THREADS_BESIDE_CONTEXTS: usize = 128;
+/// In the later stages, more gain nothing.
 const MOST_THREADS: usize = 4;
 
 /// A handle that came back at another address.
@@ -34,6 +37,8 @@ pub enum Stage {
     /// One at a time, as the variables need them.
     Variables,
     Code,
+    /// Their memory would take the addresses of variables, if they came sooner.
+    Arrays,
 }
 
 /// What a replay needs of an entry.
@@ -76,7 +81,10 @@ impl Replay {
         for (&id, entry) in &record::lock().entries {
             let Some(recipe) = entry.recipe().cloned() else { continue };
             let is_early = |id| steps.get(id).is_none_or(|owner| owner.stage == Stage::Contexts);
+            let is_array = |id| steps.get(id).is_some_and(|owner| owner.stage == Stage::Arrays);
             let stage = match entry.kind {
+                Kind::Array => Stage::Arrays,
+                _ if entry.owners.iter().any(is_array) => Stage::Arrays,
                 _ if entry.places_variables => Stage::Variables,
                 _ if entry.code.is_none() => Stage::Contexts,
                 Kind::Library | Kind::Kernel if entry.owners.iter().all(is_early) => {
@@ -131,9 +139,12 @@ impl Replay {
     /// Replays what is left of a stage.
     pub fn stage(&self, stage: Stage) -> Outcome {
         // Unless loading is lazy, a new context loads every library, so the order of the two matters.
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let may_overlap = self.may_overlap && stage != Stage::Variables && api::loads_lazily();
-        let threads = if may_overlap { cores.min(MOST_THREADS) } else { 1 };
+        let threads = match stage {
+            _ if !self.may_overlap || !api::loads_lazily() => 1,
+            Stage::Contexts => MOST_THREADS_BESIDE_CONTEXTS,
+            Stage::Code => MOST_THREADS,
+            Stage::Variables | Stage::Arrays => 1,
+        };
         let mut lanes = BTreeMap::<_, Vec<Id>>::new();
         for (&id, step) in self.steps.iter().filter(|(_, step)| step.stage == stage) {
             lanes.entry(step.lane.filter(|_| threads > 1)).or_default().push(id);

@@ -3,12 +3,12 @@
 
 use super::kind::{Carried, Keep};
 use super::memory;
-use super::record::Loss;
-use super::replay::Replay;
+use super::record::{self, Key, Loss};
+use super::replay::{Replay, Stage};
 use crate::driver::types::*;
-use crate::driver::{Function, Outcome, contexts};
+use crate::driver::{Outcome, contexts};
 use crate::locks::{Guard, Lock, Rank};
-use relight::{Code, Inventory};
+use relight::Inventory;
 use std::collections::BTreeMap;
 
 #[derive(Clone, Copy)]
@@ -42,7 +42,7 @@ impl Texture {
     }
 
     /// Holds the number of a texture whose array is gone. The program may only destroy it.
-    fn make_stand_in_as(number: usize, gaps: &mut Vec<usize>) -> Outcome {
+    fn make_stand_in_as(number: usize, gaps: &mut Vec<usize>) -> Outcome<bool> {
         let (mut array, mut resource) = (Pointer(0), CUDA_RESOURCE_DESC::default());
         let description = CUDA_ARRAY3D_DESCRIPTOR {
             Width: 1,
@@ -55,12 +55,14 @@ impl Texture {
             cu!(cuArray3DCreate_v2(&mut array, &description))?;
             (resource.resType, resource.res[0]) = (CU_RESOURCE_TYPE_ARRAY, array.0);
             let texture = Texture { resource, sampling: Default::default(), view: None };
-            texture.make_as(number, gaps).and(cu!(cuArrayDestroy(array)))
+            let made = texture.make_as(number, gaps);
+            cu!(cuArrayDestroy(array)).and(made)
         }
     }
 
-    /// Makes it until it has `number`, and adds the others to the `gaps`.
-    fn make_as(&self, number: usize, gaps: &mut Vec<usize>) -> Outcome {
+    /// Makes it until it has `number`, and adds the others to the `gaps`. Returns false if that
+    /// number is taken.
+    fn make_as(&self, number: usize, gaps: &mut Vec<usize>) -> Outcome<bool> {
         loop {
             let mut made = 0usize;
             let view: In<CUDA_RESOURCE_VIEW_DESC> =
@@ -68,12 +70,12 @@ impl Texture {
             // SAFETY: the pointers are to live values.
             unsafe { cu!(cuTexObjectCreate(&mut made, &self.resource, &self.sampling, view)) }?;
             if made == number {
-                return Ok(());
-            }
-            if made > number {
-                return Function::cuTexObjectCreate.check(Code::ILLEGAL_STATE);
+                return Ok(true);
             }
             gaps.push(made);
+            if made > number {
+                return Ok(false);
+            }
         }
     }
 }
@@ -86,6 +88,18 @@ pub fn forget_array(array: CUarray) {
         .for_each(|it| it.resource.res[0] = 0);
 }
 
+/// Has the recovery refuse, unless the replay may lose things.
+fn lose(context: CUcontext, number: usize, replay: &Replay) {
+    let loss =
+        Loss { what: "a texture that did not get its number back", call: "cuTexObjectCreate" };
+    if replay.may_lose {
+        lock().remove(&(context, number));
+        record::lock().add_loss(loss, Key::Texture(number, context), context);
+    } else {
+        replay.note(|findings| findings.lost.push(loss));
+    }
+}
+
 fn bring_back_in(context: CUcontext, replay: &Replay) -> Outcome {
     let its: Vec<_> =
         lock().range((context, 0)..(context + 1, 0)).map(|(key, it)| (key.1, *it)).collect();
@@ -95,12 +109,17 @@ fn bring_back_in(context: CUcontext, replay: &Replay) -> Outcome {
     // SAFETY: the context is back, and the stand-ins are ours.
     unsafe {
         contexts::within(context, || {
-            its.iter().try_for_each(|(number, texture)| match texture.array() {
-                Some(array) if !replay.has_brought_back(array) => {
-                    Texture::make_stand_in_as(*number, &mut gaps)
+            for &(number, texture) in &its {
+                let is_back = match texture.array() {
+                    Some(array) if !replay.has_brought_back(array) => {
+                        Texture::make_stand_in_as(number, &mut gaps)
+                    }
+                    _ => texture.make_as(number, &mut gaps),
+                };
+                if !is_back? {
+                    lose(context, number, replay);
                 }
-                _ => texture.make_as(*number, &mut gaps),
-            })?;
+            }
             gaps.iter().try_for_each(|&gap| cu!(cuTexObjectDestroy(gap)))
         })
     }
@@ -122,6 +141,7 @@ impl Carried for Textures {
     fn note_restart(&self) {}
 
     fn bring_back(&self, replay: &Replay) -> Outcome {
+        replay.stage(Stage::Arrays)?;
         contexts::all()
             .into_iter()
             .filter(|_| replay.is_right())

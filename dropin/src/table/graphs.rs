@@ -8,8 +8,7 @@ macro_rules! graph_rows {
                 => graphs::create(call, made).and_then(|()| made.read())
                     .map(|clone| user_objects::copy(clone, original));
             Record cuGraphDestroy: (graph: CUgraph)
-                => user_objects::ending(graph, || graphs::destroy(call, graph))
-                    .map(|()| memory::free_graph_memory(call));
+                => graphs::destroy(call, graph).map(|()| memory::free_graph_memory(call));
 
             // Adding nodes.
             Device cuGraphAddEmptyNode:
@@ -24,7 +23,7 @@ macro_rules! graph_rows {
             Device cuGraphAddNode:
                 (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, count: usize,
                     work: Pointer)
-                => graphs::add_node(call, made, graph).and_then(|()| user_objects::add_node(graph, work));
+                => graphs::add_any_node(call, made, graph, work);
             Device cuGraphAddMemcpyNode cuGraphAddMemsetNode:
                 (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, count: usize,
                     work: Pointer, context: CUcontext)
@@ -44,7 +43,10 @@ macro_rules! graph_rows {
             Device cuGraphAddNode_v2 cuGraphAddNode_v3:
                 (made: Out<CUgraphNode>, graph: CUgraph, after: In<CUgraphNode>, edges: In<u64>,
                     count: usize, work: Pointer)
-                => graphs::add_node(call, made, graph).and_then(|()| user_objects::add_node(graph, work));
+                => graphs::add_any_node(call, made, graph, work);
+            Device cuGraphConditionalHandleCreate:
+                (made: Out<u64>, graph: CUgraph, context: CUcontext, default: u32, flags: u32)
+                => graphs::add_variable(call, made, graph, context, default, flags);
 
             // Changing them.
             Device cuGraphBatchMemOpNodeSetParams cuGraphEventRecordNodeSetEvent
@@ -99,7 +101,7 @@ macro_rules! graph_rows {
                 (made: Out<CUgraphExec>, graph: CUgraph, options: Pointer)
                 => graphs::instantiate(call, made, graph, options.to().read()?);
             Record cuGraphExecDestroy: (graph: CUgraphExec)
-                => user_objects::ending(graph, || graphs::destroy_executable(call, graph))
+                => user_objects::ending(&[graph], || graphs::destroy_executable(call, graph))
                     .map(|()| memory::free_graph_memory(call));
             Device cuGraphExecUpdate:
                 (graph: CUgraphExec, source: CUgraph, failed: Out<CUgraphNode>, result: Out<u32>)

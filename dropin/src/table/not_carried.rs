@@ -80,7 +80,7 @@ macro_rules! not_carried_rows {
                 cuArrayGetDescriptor_v2 cuArrayGetMemoryRequirements cuArrayGetPlane
                 cuArrayGetSparseProperties cuCoredumpDeregisterCompleteCallback
                 cuCoredumpDeregisterStartCallback cuGLUnmapBufferObject cuGLUnmapBufferObjectAsync
-                cuGLUnregisterBufferObject cuGraphConditionalHandleCreate
+                cuGLUnregisterBufferObject
                 cuGraphicsMapResources cuGraphicsMapResources_ptsz
                 cuGraphicsResourceGetMappedEglFrame cuGraphicsResourceGetMappedMipmappedArray
                 cuGraphicsResourceGetMappedPointer cuGraphicsResourceGetMappedPointer_v2

@@ -86,6 +86,8 @@ macro_rules! with_more_functions {
             cuGraphAddMemsetNode(node: *mut u64, graph: u64, after: *const u64, count: usize, fill: *const CUDA_MEMSET_NODE_PARAMS, context: u64);
             cuGraphAddMemAllocNode(node: *mut u64, graph: u64, after: *const u64, count: usize, allocation: *mut CUDA_MEM_ALLOC_NODE_PARAMS);
             cuGraphAddMemFreeNode(node: *mut u64, graph: u64, after: *const u64, count: usize, address: u64);
+            cuGraphConditionalHandleCreate(variable: *mut u64, graph: u64, context: u64, default: c_uint, flags: c_uint);
+            cuGraphAddNode(node: *mut u64, graph: u64, after: *const u64, count: usize, work: *mut CUgraphNodeParams);
             cuGraphMemAllocNodeGetParams(node: u64, allocation: *mut CUDA_MEM_ALLOC_NODE_PARAMS);
             cuGraphMemFreeNodeGetParams(node: u64, address: *mut u64);
             cuGraphAddDependencies_v2(graph: u64, from: *const u64, to: *const u64, data: usize, count: usize);

@@ -126,7 +126,7 @@ impl Call<'_> {
                     }
                 }
             }
-            Operation::GraphMemory(..) => {}
+            Operation::GraphMemory(..) | Operation::Conditional { .. } => {}
             Operation::Free(address) => self.release_region(*address),
         }
         Ok(Progress::Done)

@@ -71,6 +71,8 @@ pub(crate) struct DriverCopy {
     pub reserved: BTreeMap<Id, usize>,
     /// The user objects that each graph or executable graph has, once for each reference.
     pub held_objects: BTreeMap<Id, Vec<Id>>,
+    /// The default values of each graph's variables for conditions, which are numbered from 1.
+    pub conditions: BTreeMap<Id, Vec<u32>>,
     /// Each multicast object that has been given a device, with the memory that is bound to it.
     pub teams: BTreeMap<Id, Option<Arc<File>>>,
     pub records_made: u64,
@@ -204,6 +206,12 @@ pub(crate) enum Operation {
     Free(Id),
     /// A graph's node that allocates this memory, or with no length frees it. It is there all along.
     GraphMemory(Id, Option<usize>),
+    /// A graph's node that runs the body which this variable chooses.
+    Conditional {
+        variable: u64,
+        is_switch: bool,
+        bodies: Vec<Id>,
+    },
     /// One that has a stream is told it, and a code.
     Callback {
         function: usize,

@@ -190,6 +190,70 @@ static void workspaces() {
     }
 }
 
+// Adds one to the count, and goes on looping until that is a multiple of `period`.
+__global__ void count_up(cudaGraphConditionalHandle loop, int *count, int period) {
+    cudaGraphSetConditional(loop, ++*count % period != 0 ? 1 : 0);
+}
+
+__global__ void enter(cudaGraphConditionalHandle loop) { cudaGraphSetConditional(loop, 1); }
+
+// Adds a loop to the capture on `outer`, and begins to capture its body on `inner`.
+static cudaGraphConditionalHandle begin_loop(cudaStream_t outer, cudaStream_t inner) {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    cudaGraph_t graph = nullptr;
+    const cudaGraphNode_t *last = nullptr;
+    size_t count = 0;
+    const auto look = [&] {
+        OK(cuStreamGetCaptureInfo_v3(outer, &status, nullptr, &graph, &last, nullptr, &count));
+    };
+    CUgraphNodeParams work = {};
+    work.type = CU_GRAPH_NODE_TYPE_CONDITIONAL;
+    work.conditional.type = CU_GRAPH_COND_TYPE_WHILE;
+    work.conditional.size = 1;
+    OK(cuCtxGetCurrent(&work.conditional.ctx));
+    look();
+    cudaGraphConditionalHandle loop = 0;
+    OK(cudaGraphConditionalHandleCreate(&loop, graph));
+    work.conditional.handle = loop;
+    enter<<<1, 1, 0, outer>>>(loop);
+    look();
+    cudaGraphNode_t node = nullptr;
+    OK(cuGraphAddNode_v2(&node, graph, last, nullptr, count, &work));
+    OK(cuStreamUpdateCaptureDependencies_v2(outer, &node, nullptr, 1, CU_STREAM_SET_CAPTURE_DEPENDENCIES));
+    OK(cudaStreamBeginCaptureToGraph(inner, *work.conditional.phGraph_out, nullptr, nullptr, 0,
+                                     cudaStreamCaptureModeGlobal));
+    return loop;
+}
+
+// A loop of three turns around one of five, which kernels end.
+static void loops() {
+    auto *const counts = allocate<int>(2);
+    cudaStream_t streams[3] = {};
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    for (auto &stream : streams) {
+        OK(cudaStreamCreate(&stream));
+    }
+    OK(cudaStreamBeginCapture(streams[0], cudaStreamCaptureModeGlobal));
+    const auto outer = begin_loop(streams[0], streams[1]);
+    const auto inner = begin_loop(streams[1], streams[2]);
+    count_up<<<1, 1, 0, streams[2]>>>(inner, counts + 1, 5);
+    OK(cudaStreamEndCapture(streams[2], nullptr));
+    count_up<<<1, 1, 0, streams[1]>>>(outer, counts, 3);
+    OK(cudaStreamEndCapture(streams[1], nullptr));
+    OK(cudaStreamEndCapture(streams[0], &graph));
+    OK(cudaGraphInstantiate(&executable, graph));
+    for (int turn = 1; turn <= 3; turn++) {
+        OK(cudaGraphLaunch(executable, streams[0]));
+        EXPECT(read(counts), 3L * turn);
+        EXPECT(read(counts + 1), 15L * turn);
+        if (turn == 2) {
+            OK(cudaGraphDestroy(graph));
+        }
+        fault_and_recover();
+    }
+}
+
 // The runtime launches on a green context's stream, and then with that context current.
 static void green_context() {
     auto *const out = allocate<int>(1);
@@ -225,7 +289,8 @@ int main(int, char **arguments) {
     const std::pair<std::string, void (*)()> tests[] = {
         {"variables", variables}, {"graphs", graphs}, {"dumps", dumps},
         {"dump_settings", dump_settings}, {"textures", textures}, {"values", values},
-        {"arrays", arrays}, {"workspaces", workspaces}, {"green_context", green_context}};
+        {"arrays", arrays}, {"workspaces", workspaces}, {"loops", loops},
+        {"green_context", green_context}};
     for (const auto &[name, test] : tests) {
         if (name == arguments[1]) {
             test();

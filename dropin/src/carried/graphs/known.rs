@@ -1,6 +1,6 @@
 //! What is known of each graph and executable graph.
 
-use super::node::{Node, Nodes, Work};
+use super::node::{self, Node, Nodes, Work};
 use super::summary::Summary;
 use crate::carried::record::{self, Record};
 use crate::driver::Outcome;
@@ -36,6 +36,8 @@ pub struct Graph {
     pub object: Object,
     /// Each node by its number, which grows with the order of their making.
     pub nodes: BTreeMap<u64, Arc<Node>>,
+    /// Whether it belongs to a conditional node, and so comes back or is lost with that.
+    pub is_body: bool,
 }
 
 pub struct Executable {
@@ -93,12 +95,14 @@ impl Object {
 }
 
 const UNREADABLE: &str = "a graph that this driver cannot describe";
+const BODY_NOT_FOLLOWED: &str = "a graph with a conditional body that could not be followed";
 
 impl Graphs {
     /// Adds a graph, or replaces what is known of it.
     pub fn note_graph(&mut self, handle: usize, context: usize, nodes: Outcome<Nodes>) {
+        let is_body = self.graphs.get(&handle).is_some_and(|known| known.is_body);
         self.forget_graph(handle);
-        let graph = Graph { object: Object::new(handle, context), nodes: BTreeMap::new() };
+        let graph = Graph { object: Object::new(handle, context), nodes: BTreeMap::new(), is_body };
         self.graphs.insert(handle, graph);
         match nodes {
             Ok(nodes) => nodes.into_iter().for_each(|node| self.note_node(handle, Ok(node))),
@@ -118,31 +122,67 @@ impl Graphs {
         {
             Arc::make_mut(&mut node).work = work.clone();
         }
-        known.nodes.insert(number, node);
+        known.nodes.insert(number, node.clone());
+        if let Work::Conditional(condition, contents) = &node.work {
+            let context = known.object.context;
+            for (&body, nodes) in condition.bodies.iter().zip(contents) {
+                self.note_graph(body, context, Ok(nodes.clone()));
+                self.graphs.entry(body).and_modify(|body| body.is_body = true);
+            }
+        }
     }
 
     pub fn forget_node(&mut self, handle: usize) {
         let Some((graph, number)) = self.homes.remove(&handle) else { return };
         let Some(graph) = self.graphs.get_mut(&graph) else { return };
-        graph.nodes.remove(&number);
+        let removed = graph.nodes.remove(&number);
         for node in
             graph.nodes.values_mut().filter(|it| it.after.iter().any(|edge| edge.0 == handle))
         {
             Arc::make_mut(node).after.retain(|edge| edge.0 != handle);
         }
+        removed.iter().flat_map(|node| node.bodies()).for_each(|&body| self.forget_graph(body));
     }
 
     pub fn forget_graph(&mut self, handle: usize) {
         for node in self.graphs.remove(&handle).iter().flat_map(|graph| graph.nodes.values()) {
             self.homes.remove(&node.handle);
+            node.bodies().iter().for_each(|&body| self.forget_graph(body));
         }
     }
 
-    /// The nodes of a graph that is being followed.
-    pub fn nodes_of(&self, handle: usize) -> Option<Nodes> {
+    /// A graph, and the bodies in it at any depth.
+    pub fn with_bodies(&self, handle: usize) -> Vec<usize> {
+        let nodes = self.graphs.get(&handle).into_iter().flat_map(|graph| graph.nodes.values());
+        let bodies = nodes.flat_map(|node| node.bodies()).flat_map(|&it| self.with_bodies(it));
+        [handle].into_iter().chain(bodies).collect()
+    }
+
+    /// The nodes of a graph that is being followed. Its conditional nodes are brought up to date with
+    /// their bodies, and if one of those is no longer followed, nor is the graph.
+    pub fn nodes_of(&mut self, handle: usize) -> Option<Nodes> {
         let graph =
             self.graphs.get(&handle).filter(|graph| graph.object.state == State::Carried)?;
+        let mut nodes = graph.nodes.clone();
+        for node in nodes.values_mut() {
+            let Work::Conditional(condition, known) = &node.work else { continue };
+            let present = condition.bodies.iter().map(|&body| self.nodes_of(body));
+            let Some(present) = present.collect::<Option<Vec<_>>>() else {
+                self.graphs.get_mut(&handle)?.object.give_up(BODY_NOT_FOLLOWED);
+                return None;
+            };
+            if !known.iter().zip(&present).all(|(known, present)| node::are_same(known, present)) {
+                Arc::make_mut(node).work = Work::Conditional(condition.clone(), present);
+            }
+        }
+        let graph = self.graphs.get_mut(&handle)?;
+        graph.nodes = nodes;
         Some(graph.nodes.values().cloned().collect())
+    }
+
+    /// The graphs that are no bodies.
+    pub fn outermost(&self) -> Vec<usize> {
+        self.graphs.iter().filter(|it| !it.1.is_body).map(|it| *it.0).collect()
     }
 
     pub fn note_executable(
@@ -202,13 +242,13 @@ impl Graphs {
     }
 
     pub fn objects(&mut self) -> impl Iterator<Item = &mut Object> {
-        let graphs = self.graphs.values_mut().map(|graph| &mut graph.object);
+        let graphs = self.graphs.values_mut().filter(|it| !it.is_body).map(|it| &mut it.object);
         graphs.chain(self.executables.values_mut().map(|executable| &mut executable.object))
     }
 
     fn with_nodes(&mut self) -> Vec<(&mut Object, Vec<&Arc<Node>>)> {
-        let graphs =
-            self.graphs.values_mut().map(|it| (&mut it.object, it.nodes.values().collect()));
+        let graphs = self.graphs.values_mut().filter(|it| !it.is_body);
+        let graphs = graphs.map(|it| (&mut it.object, it.nodes.values().collect()));
         let executables =
             self.executables.values_mut().map(|it| (&mut it.object, it.nodes.iter().collect()));
         graphs.chain(executables).collect()
@@ -237,6 +277,7 @@ impl Graphs {
 
     /// Gives up each graph that has something which the record cannot bring back.
     pub fn check_against(&mut self, record: &Record) {
+        self.outermost().into_iter().for_each(|graph| _ = self.nodes_of(graph));
         for (object, nodes) in self.with_nodes() {
             nodes.iter().find_map(|node| node.obstacle(record)).inspect(|why| object.give_up(why));
             if !frees_what_it_allocates(&nodes) {

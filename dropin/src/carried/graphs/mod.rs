@@ -2,12 +2,18 @@
 //! their calls: they are read through the driver's query functions, and built again.
 //!
 //! - `slots` gives each node its old handle.
-//! - `node` reads one node, and adds it to another graph.
+//! - `conditions` has what the driver cannot tell of conditional nodes.
+//! - `node` reads one node.
+//! - `builder` makes a graph of such nodes.
 //! - `summary` is what a launch needs to know.
 //! - `known` follows the program's graphs.
 //! - `scratch` stands in for the memory that they allocate.
 //! - `rebuild` makes the graphs and the executable graphs again after a restart.
 
+#[allow(unsafe_code)]
+pub mod builder;
+#[allow(unsafe_code)]
+pub mod conditions;
 pub mod known;
 #[allow(unsafe_code)]
 pub mod node;
@@ -46,10 +52,9 @@ impl Carried for AllGraphs {
         graphs.objects().filter_map(loss).collect()
     }
 
-    fn keep(&self, Keep { heap, addresses }: &mut Keep) {
+    fn keep(&self, Keep { heap, .. }: &mut Keep) {
         let mut graphs = known::lock();
         heap.handles.extend(graphs.graphs.keys().chain(graphs.executables.keys()));
-        addresses.extend(scratch::reservations(&mut graphs));
         heap.pooled.extend(graphs.homes.keys());
         heap.tags.extend(graphs.objects().map(|object| object.tag));
     }

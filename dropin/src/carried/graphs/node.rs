@@ -1,15 +1,13 @@
 //! One node of a graph, as the driver's query functions describe it.
 
-use super::slots::Slots;
+use super::conditions::{self, Condition};
 use crate::carried::arrays;
 use crate::carried::parameters::{self, Copied, Passed};
 use crate::carried::record::{self, Record};
-use crate::driver::api::tagged;
 use crate::driver::types::*;
 use crate::driver::{Outcome, contexts};
 use relight::Code;
-use relight_sys::hash::WordMap;
-use relight_sys::restart::heap::{self, NO_TAG, POOLED, Tag};
+use relight_sys::restart::heap;
 use relight_sys::types::{CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_LOCATION_TYPE_DEVICE};
 use std::ops::Range;
 use std::sync::Arc;
@@ -36,6 +34,8 @@ pub enum Work {
     /// Values to write or to wait for. The header points to nothing.
     Batch(CUDA_BATCH_MEM_OP_NODE_PARAMS, Vec<CUstreamBatchMemOpParams>),
     Child(Nodes),
+    /// With the nodes of each of its bodies.
+    Conditional(Condition, Vec<Nodes>),
     Empty,
     Wait(Needed),
     Record(Needed),
@@ -66,7 +66,7 @@ impl Needed {
     }
 
     /// The handle, if the driver has it.
-    fn get(self) -> Outcome<usize> {
+    pub fn get(self) -> Outcome<usize> {
         heap::tag_of(self.handle).map(|_| self.handle).ok_or(Code::INVALID_HANDLE.into())
     }
 }
@@ -86,32 +86,32 @@ pub unsafe fn read_graph(graph: CUgraph) -> Outcome<Nodes> {
     }
 }
 
-/// Makes a graph of `nodes`, and returns it with each node's new handle by its old one. The graph's
-/// own block is asked for under `tag`. Each node gets its old handle if that is among the `slots`.
-pub fn build(
-    nodes: &Nodes,
-    tag: Tag,
-    slots: &mut Slots,
-) -> Outcome<(CUgraph, WordMap<usize, usize>)> {
-    let (mut graph, mut made) = (0usize, WordMap::default());
-    // SAFETY: the pointers are to live values, and every handle is one that was just made.
-    unsafe {
-        tagged(tag, || cu!(cuGraphCreate(&mut graph, 0)))?;
-        let mut fill = || -> Outcome {
-            for node in nodes {
-                made.insert(node.handle, node.work.add_to(graph, || slots.vacate(node.handle))?);
-            }
-            for node in nodes {
-                for (before, data) in &node.after {
-                    let from = made.get(before).ok_or(Code::INVALID_VALUE)?;
-                    cu!(cuGraphAddDependencies_v2(graph, from, &made[&node.handle], data, 1))?;
-                }
-            }
-            Ok(())
-        };
-        fill().inspect_err(|_| _ = cu!(cuGraphDestroy(graph)))?;
+/// Whether two lists have nothing but the very same nodes.
+pub fn are_same(one: &Nodes, other: &Nodes) -> bool {
+    one.iter().map(Arc::as_ptr).eq(other.iter().map(Arc::as_ptr))
+}
+
+/// `nodes`, and the nodes in their bodies at any depth.
+pub fn with_inner<'a>(nodes: impl IntoIterator<Item = &'a Arc<Node>>) -> Vec<&'a Arc<Node>> {
+    let mut all = Vec::new();
+    for node in nodes {
+        all.push(node);
+        if let Work::Conditional(_, bodies) = &node.work {
+            all.extend(with_inner(bodies.iter().flatten().collect::<Vec<_>>()));
+        }
     }
-    Ok((graph, made))
+    all
+}
+
+/// The node `handle` among `nodes` or in their bodies, no longer shared.
+pub fn find_mut(nodes: &mut Nodes, handle: usize) -> Option<&mut Node> {
+    let has = |node: &&mut Arc<Node>| with_inner([&**node]).iter().any(|it| it.handle == handle);
+    let node = Arc::make_mut(nodes.iter_mut().find(has)?);
+    if node.handle == handle {
+        return Some(node);
+    }
+    let Work::Conditional(_, bodies) = &mut node.work else { return None };
+    bodies.iter_mut().find_map(|body| find_mut(body, handle))
 }
 
 impl Node {
@@ -139,6 +139,11 @@ impl Node {
         }
     }
 
+    /// The handles of its bodies, if it is a conditional node.
+    pub fn bodies(&self) -> &[CUgraph] {
+        if let Work::Conditional(condition, _) = &self.work { &condition.bodies } else { &[] }
+    }
+
     /// Why it cannot be built again, if it cannot.
     pub fn obstacle(&self, record: &Record) -> Option<&'static str> {
         match &self.work {
@@ -148,6 +153,9 @@ impl Node {
                 Some("a graph whose child graph allocates memory")
             }
             Work::Child(nodes) => nodes.iter().find_map(|node| node.obstacle(record)),
+            Work::Conditional(_, bodies) => {
+                bodies.iter().flatten().find_map(|node| node.obstacle(record))
+            }
             Work::Kernel(Kernel { needed, .. }) | Work::Wait(needed) | Work::Record(needed) => {
                 let is_carried = needed.maker.is_some_and(|id| record.is_carried(id));
                 (!is_carried).then_some("a graph whose kernel or event is gone, or is not carried")
@@ -224,59 +232,16 @@ impl Work {
                     let steps = Pointer(std::mem::take(&mut batch.paramArray)).to();
                     Work::Batch(batch, steps.list(batch.count as usize).to_vec())
                 }
-                _ => Work::NotCarried("a graph with a condition or a semaphore"),
+                CU_GRAPH_NODE_TYPE_CONDITIONAL => match conditions::of(node) {
+                    Some(condition) => {
+                        let bodies = condition.bodies.iter().map(|&body| read_graph(body));
+                        Work::Conditional(condition.clone(), bodies.collect::<Outcome<_>>()?)
+                    }
+                    None => Work::NotCarried("a graph with a condition whose making was not seen"),
+                },
+                _ => Work::NotCarried("a graph with a semaphore, or a node of an unknown kind"),
             })
         }
-    }
-
-    /// Returns the new node. `make_room` is called just before the driver gives that its handle, and
-    /// says whether that is to be an old one.
-    ///
-    /// # Safety
-    /// The graph must be alive.
-    unsafe fn add_to(
-        &self,
-        graph: CUgraph,
-        make_room: impl FnOnce() -> Outcome<bool>,
-    ) -> Outcome<CUgraphNode> {
-        let child = match self {
-            Work::Child(nodes) => build(nodes, NO_TAG, &mut Slots::default())?.0,
-            _ => 0,
-        };
-        let (mut node, none) = (0usize, In::NULL);
-        let made: Out<CUgraphNode> = (&mut node).pass();
-        // SAFETY: passed on to the caller. Each pointer is to a live value, and each handle is
-        // checked.
-        unsafe {
-            tagged(if make_room()? { POOLED } else { NO_TAG }, || match self {
-                Work::Kernel(kernel) => kernel.add_to(graph, made),
-                Work::Copy(copy, context) => {
-                    cu!(cuGraphAddMemcpyNode(made, graph, none, 0, &**copy, *context))
-                }
-                Work::Fill(fill, context) => {
-                    cu!(cuGraphAddMemsetNode(made, graph, none, 0, fill, *context))
-                }
-                Work::Host(host) => cu!(cuGraphAddHostNode(made, graph, none, 0, host)),
-                Work::Batch(batch, steps) => {
-                    let steps = steps.as_ptr() as usize;
-                    let batch = CUDA_BATCH_MEM_OP_NODE_PARAMS { paramArray: steps, ..*batch };
-                    cu!(cuGraphAddBatchMemOpNode(made, graph, none, 0, &batch))
-                }
-                Work::Child(_) => cu!(cuGraphAddChildGraphNode(made, graph, none, 0, child))
-                    .and(cu!(cuGraphDestroy(child))),
-                Work::Empty | Work::Allocate(..) | Work::Free(_) => {
-                    cu!(cuGraphAddEmptyNode(made, graph, none, 0))
-                }
-                Work::Wait(event) => {
-                    cu!(cuGraphAddEventWaitNode(made, graph, none, 0, event.get()?))
-                }
-                Work::Record(event) => {
-                    cu!(cuGraphAddEventRecordNode(made, graph, none, 0, event.get()?))
-                }
-                Work::NotCarried(_) => Err(Code::NOT_SUPPORTED.into()),
-            })?;
-        }
-        Ok(node)
     }
 }
 
@@ -309,7 +274,9 @@ impl Kernel {
         }
     }
 
-    unsafe fn add_to(&self, graph: CUgraph, made: Out<CUgraphNode>) -> Outcome {
+    /// # Safety
+    /// The graph must be alive.
+    pub unsafe fn add_to(&self, graph: CUgraph, made: Out<CUgraphNode>) -> Outcome {
         self.needed.get()?;
         let list = self.arguments.list();
         let kernel_params = if list.is_empty() { 0 } else { list.as_ptr() as usize };

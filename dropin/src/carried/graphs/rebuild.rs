@@ -1,7 +1,9 @@
 //! Building graphs again in a restarted driver.
 
+use super::builder::Builder;
+use super::conditions;
 use super::known::{Executable, Graphs, Object, State};
-use super::node::{Node, Nodes, build};
+use super::node::{self, Node, Nodes};
 use super::slots::Slots;
 use super::summary::Summary;
 use crate::carried::memory;
@@ -10,26 +12,35 @@ use crate::carried::user_objects;
 use crate::driver::api::tagged;
 use crate::driver::types::{CUgraph, CUgraphExec};
 use crate::driver::{Outcome, contexts};
-use relight::Class;
+use relight::{Class, Code};
 use relight_sys::restart::heap::NO_TAG;
 use std::sync::Arc;
 
 pub fn all(graphs: &mut Graphs, replay: &Replay) -> Outcome {
-    let carried = || graphs.graphs.values().filter(|it| it.object.state == State::Carried);
-    let wanted = carried().flat_map(|it| it.nodes.values().map(|node| node.handle)).collect();
-    let context = carried().next().map_or(0, |graph| graph.object.context);
+    let handles = graphs.outermost();
+    let with_nodes = |handle| Some((handle, graphs.nodes_of(handle)?));
+    let carried: Vec<_> = handles.into_iter().filter_map(with_nodes).collect();
+    let wanted =
+        carried.iter().flat_map(|it| node::with_inner(&it.1)).map(|it| it.handle).collect();
+    let context = carried.first().map_or(0, |it| graphs.graphs[&it.0].object.context);
     // SAFETY: a graph is orphaned when its context goes.
     unsafe {
         contexts::within(context, || {
             let mut slots = Slots::hold(wanted)?;
-            graphs.graphs.iter_mut().try_for_each(|(&handle, graph)| {
-                let (tag, nodes) = (graph.object.tag, graph.nodes.values().cloned().collect());
-                rebuild(&mut graph.object, &Summary::of(&nodes), replay, || {
-                    let (made, nodes) = build(&nodes, tag, &mut slots)?;
-                    replay.compare(nodes.into_iter().chain([(handle, made)]), "a graph");
-                    user_objects::give(made, handle)
-                })
-            })
+            for (handle, nodes) in &carried {
+                let parts = graphs.with_bodies(*handle);
+                let Some(graph) = graphs.graphs.get_mut(handle) else { continue };
+                let (tag, unused) = (graph.object.tag, conditions::unused_in(&parts));
+                rebuild(&mut graph.object, &Summary::of(nodes), replay, || {
+                    let (made, mut handles) =
+                        Builder::in_place(&mut slots, unused).graph(nodes, tag)?;
+                    handles.insert(*handle, made);
+                    parts.iter().try_for_each(|part| user_objects::give(handles[part], *part))?;
+                    replay.compare(handles, "a graph");
+                    Ok(())
+                })?;
+            }
+            Ok(())
         })
     }?;
     let handles: Vec<_> =
@@ -82,11 +93,11 @@ fn instantiate(
     let Executable { flags, nodes, disabled, object, .. } = executable;
     let edges = |node: &Arc<Node>| (node.handle, node.after.clone());
     let source = source.filter(|source| source.iter().map(edges).eq(nodes.iter().map(edges)));
-    let is_same = |source: &Nodes| source.iter().zip(nodes).all(|(a, b)| Arc::ptr_eq(a, b));
+    let is_same = |source: &Nodes| node::are_same(source, nodes);
     let [held, held_by_source] =
         [handle, executable.source].map(|it| user_objects::lock().held_by(it));
     let needs_own = !source.as_ref().is_some_and(is_same) || held != held_by_source;
-    let own = needs_own.then(|| build(nodes, NO_TAG, &mut Slots::default())).transpose()?;
+    let own = needs_own.then(|| Builder::default().graph(nodes, NO_TAG)).transpose()?;
     // Later changes name the source's nodes, so it is instantiated from that if it can be.
     let stand_in = own.as_ref().filter(|_| source.is_none());
     let from: CUgraph = stand_in.map_or(executable.source, |own| own.0);
@@ -100,8 +111,8 @@ fn instantiate(
                 cu!(cuGraphExecUpdate_v2(made, *own, &mut [0usize; 3]))?;
             }
             disabled.iter().try_for_each(|node| {
-                let node = stand_in.and_then(|own| own.1.get(node)).unwrap_or(node);
-                cu!(cuGraphNodeSetEnabled(made, *node, 0))
+                let node = stand_in.map_or(Some(node), |own| own.1.get(node));
+                cu!(cuGraphNodeSetEnabled(made, *node.ok_or(Code::INVALID_VALUE)?, 0))
             })
         };
         make().and(own.as_ref().map_or(Ok(()), |own| cu!(cuGraphDestroy(own.0))))?;

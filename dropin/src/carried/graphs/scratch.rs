@@ -13,7 +13,7 @@ use crate::driver::{Outcome, contexts, state};
 use crate::locks::{Lock, Rank};
 use crate::work::effect::overlap;
 use relight::Code;
-use relight_sys::restart::addresses::{self, CHUNK};
+use relight_sys::restart::addresses::CHUNK;
 use std::ops::Range;
 
 /// The driver puts a smaller reservation among its own addresses, wherever it was asked for.
@@ -42,8 +42,10 @@ fn aligned(range: &Range<usize>, unit: usize) -> Range<usize> {
     range.start / unit * unit..range.end.next_multiple_of(unit)
 }
 
-/// The addresses that must be reserved for the graphs that are carried.
-pub fn reservations(graphs: &mut Graphs) -> Vec<Range<usize>> {
+/// The addresses that must be reserved for the graphs that are carried. They are not withheld through
+/// the restart, since the driver never hands out what was taken when it started. They are low ones,
+/// where the system places nothing unasked.
+fn reservations(graphs: &mut Graphs) -> Vec<Range<usize>> {
     let chunks = graphs.allocations().into_iter().map(|it| aligned(&it.0, CHUNK));
     merged(chunks.map(|it| it.start..it.end.max(it.start + LEAST_RESERVATION)))
 }
@@ -75,7 +77,6 @@ fn map_within(reservation: &Range<usize>, allocations: &[Mapping]) -> Outcome {
     let device = contexts::device_of(context).and_then(|it| memory::lock().store.device(it));
     let is_one_context = allocations.iter().all(|it| it.1 == context);
     let device = device.filter(|_| is_one_context).ok_or(Code::NOT_SUPPORTED)?;
-    addresses::release(reservation);
     store::reserve_at(reservation)?;
     for pages in merged(allocations.iter().map(|it| aligned(&it.0, device.page))) {
         let mut handle = 0usize;

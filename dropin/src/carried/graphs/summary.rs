@@ -46,6 +46,7 @@ impl Summary {
                 }
                 Work::Host(_) | Work::NotCarried(_) => self.reaches_host = true,
                 Work::Child(nodes) => self.add(nodes),
+                Work::Conditional(_, bodies) => bodies.iter().for_each(|body| self.add(body)),
                 Work::Wait(event) => self.awaited.push(event.handle),
                 Work::Record(event) => self.recorded.push(event.handle),
                 Work::Allocate(range, _) => self.allocated.push(range.start),

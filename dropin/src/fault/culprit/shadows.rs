@@ -4,6 +4,7 @@
 use super::detail::{self, Inputs};
 use super::launcher::Origin;
 use super::markers;
+use crate::carried::graphs::builder::Builder;
 use crate::carried::graphs::known::{self, State};
 use crate::carried::graphs::node::{self, Node, Nodes, Work};
 use crate::carried::graphs::summary::Summary;
@@ -112,7 +113,10 @@ impl Flat {
             let (end, mut after) = (ends[&node.handle], before.collect::<Option<Vec<_>>>()?);
             after.extend(if after.is_empty() { start } else { &[] });
             match &node.work {
-                Work::Allocate(..) | Work::Free(_) | Work::NotCarried(_) => return None,
+                Work::Allocate(..)
+                | Work::Free(_)
+                | Work::Conditional(..)
+                | Work::NotCarried(_) => return None,
                 _ if disabled.contains(&node.handle) => {}
                 Work::Child(inner) if !inner.is_empty() => after = self.add(inner, &[], &after)?,
                 Work::Child(_) => {}
@@ -149,7 +153,7 @@ fn make(graph: CUgraphExec, context: CUcontext, board: &Arc<Board>) -> Option<Sh
         nodes.push(node(2 * part + 2, vec![2 * part + 1], fill(part, 1, 1)));
     }
     let build = || {
-        let (copy, handles) = node::build(&nodes, NO_TAG, &mut Default::default())?;
+        let (copy, handles) = Builder::default().graph(&nodes, NO_TAG)?;
         let part = |(index, (work, after)): (usize, (&Work, Vec<usize>))| {
             // SAFETY: the node has just been made from this work.
             unsafe { read_part(handles[&(2 * index + 1)], work, after) }

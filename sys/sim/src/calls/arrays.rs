@@ -1,6 +1,7 @@
 //! Arrays, and the copies in three dimensions that reach them. An array is plain rows here.
 
 use super::{Call, Out, Outcome};
+use crate::address_space::PAGE;
 use crate::handles::Id;
 use crate::world::{Operation, Thing};
 use relight_sys::Code;
@@ -25,7 +26,10 @@ impl Call<'_> {
     ) -> Outcome {
         let (context, it) = (self.context()?, unsafe { *description });
         let extent = [it.Width * 4 * it.NumChannels as usize, it.Height.max(1), it.Depth.max(1)];
-        let address = self.allocate(extent.iter().product(), Some(context))?;
+        // As in the real driver, it takes pages that variables could have had.
+        let bytes: usize = extent.iter().product();
+        let pages = bytes.next_multiple_of(PAGE as usize);
+        let address = self.allocate_at(bytes, Some(context), |call| call.borrow_pages(pages))?;
         unsafe { array.put(self.add(Some(context), Thing::Array(address, extent))) }
     }
 

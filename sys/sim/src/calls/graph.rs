@@ -9,6 +9,8 @@ use relight_sys::drop_in_types::*;
 use relight_sys::types::*;
 use std::ffi::c_uint;
 
+const FIRST_GRAPH_ADDRESS: Id = 0x3_0200_0000;
+
 /// Stores how many `values` there are, and the values if there is a list for them.
 unsafe fn put_list(values: &[Id], list: *mut Id, count: *mut usize) -> Outcome {
     unsafe {
@@ -24,7 +26,7 @@ impl Call<'_> {
         self.thing(graph, |thing| if let Thing::Graph(nodes) = thing { Some(nodes) } else { None })
     }
 
-    fn node(&mut self, node: Id) -> Outcome<&mut Node> {
+    pub(super) fn node(&mut self, node: Id) -> Outcome<&mut Node> {
         self.thing(node, |thing| if let Thing::Node(node) = thing { Some(node) } else { None })
     }
 
@@ -55,7 +57,7 @@ impl Call<'_> {
         Ok(node)
     }
 
-    unsafe fn add_listed(
+    pub(super) unsafe fn add_listed(
         &mut self,
         node: *mut Id,
         graph: Id,
@@ -81,7 +83,7 @@ impl Call<'_> {
     }
 
     /// Of the nodes that can run, the latest goes first, so that a missing edge shows.
-    fn schedule(&mut self, graph: Id) -> Outcome<Vec<(Id, Operation)>> {
+    fn schedule(&mut self, graph: Id, outermost: Id) -> Outcome<Vec<(Id, Operation)>> {
         let mut waiting = Vec::new();
         for id in self.graph(graph)?.clone() {
             let node = self.node(id)?;
@@ -92,6 +94,9 @@ impl Call<'_> {
             let ready = waiting.iter().rposition(|(.., after)| after.is_empty());
             let (id, operation, _) = waiting.remove(ready.ok_or(Code::INVALID_VALUE)?);
             waiting.iter_mut().for_each(|(.., after)| after.retain(|&before| before != id));
+            if let Some(body) = self.chosen_body(&operation, outermost)? {
+                order.extend(self.schedule(body, outermost)?);
+            }
             order.push((id, operation));
         }
         Ok(order)
@@ -121,6 +126,8 @@ impl Call<'_> {
     pub fn cuGraphDestroy(&mut self, graph: CUgraph) -> Outcome {
         let nodes = std::mem::take(self.graph(graph as Id)?);
         self.copy_references(graph as Id, 0)?;
+        self.copy.conditions.remove(&(graph as Id));
+        nodes.iter().try_for_each(|&node| self.destroy_bodies(node))?;
         nodes
             .into_iter()
             .chain([graph as Id])
@@ -128,6 +135,7 @@ impl Call<'_> {
     }
 
     pub fn cuGraphDestroyNode(&mut self, node: Id) -> Outcome {
+        self.destroy_bodies(node)?;
         self.remove(node, |thing| matches!(thing, Thing::Node(_)))?;
         for (_, thing) in self.copy.things.values_mut() {
             if let Thing::Graph(nodes) | Thing::Node(Node { after: nodes, .. }) = thing {
@@ -191,7 +199,7 @@ impl Call<'_> {
         unsafe { self.add_listed(node, graph, after, count, operation) }
     }
 
-    /// As in the real driver, the address comes from a large reservation, and so moves in a restart.
+    /// As in the real driver, the address is the first low one that is neither used nor reserved.
     pub unsafe fn cuGraphAddMemAllocNode(
         &mut self,
         node: *mut Id,
@@ -202,8 +210,12 @@ impl Call<'_> {
     ) -> Outcome {
         let (context, allocation) = (self.context()?, unsafe { &mut *allocation });
         let bytes = allocation.bytesize;
-        let address =
-            self.allocate_at(bytes, Some(context), |call| call.borrow_pages(256 << 20))?;
+        let address = self.allocate_at(bytes, Some(context), |call| {
+            let is_free = |at: &Id| {
+                !call.copy.reserved.contains_key(at) && !call.copy.memory.regions.contains_key(at)
+            };
+            (FIRST_GRAPH_ADDRESS..).step_by(256 << 20).find(is_free)
+        })?;
         allocation.dptr = address as usize;
         let operation = Operation::GraphMemory(address, Some(bytes));
         unsafe { self.add_listed(node, graph, after, count, operation) }
@@ -283,6 +295,7 @@ impl Call<'_> {
             Operation::Await(None) => CU_GRAPH_NODE_TYPE_EMPTY,
             Operation::GraphMemory(_, Some(_)) => CU_GRAPH_NODE_TYPE_MEM_ALLOC,
             Operation::GraphMemory(_, None) => CU_GRAPH_NODE_TYPE_MEM_FREE,
+            Operation::Conditional { .. } => CU_GRAPH_NODE_TYPE_CONDITIONAL,
             _ => return Err(Code::NOT_SUPPORTED),
         };
         unsafe { kind.put(found) }
@@ -355,14 +368,14 @@ impl Call<'_> {
         graph: CUgraph,
         _: u64,
     ) -> Outcome {
-        let (context, work) = (self.context()?, self.schedule(graph as Id)?);
+        let (context, work) = (self.context()?, self.schedule(graph as Id, graph as Id)?);
         let made = self.add(Some(context), Thing::Executable(work));
         self.copy_references(made, graph as Id)?;
         unsafe { executable.put(made as _) }
     }
 
     pub fn cuGraphExecUpdate_v2(&mut self, executable: Id, graph: Id, _: usize) -> Outcome {
-        let (new, old) = (self.schedule(graph)?, self.executable(executable)?);
+        let (new, old) = (self.schedule(graph, graph)?, self.executable(executable)?);
         if new.len() != old.len() {
             return Err(Code::GRAPH_EXEC_UPDATE_FAILURE);
         }

@@ -6,6 +6,7 @@
 
 mod arrays;
 mod capture;
+mod conditions;
 mod context;
 mod device;
 mod graph;

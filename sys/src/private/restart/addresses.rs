@@ -49,19 +49,12 @@ pub fn offer(address: usize) -> Option<Range<usize>> {
     (!chunk.is_with_driver).then(|| chunk.range.clone())
 }
 
-/// Gives the system the withheld chunks that overlap `range`, so that the driver can be asked for them.
-pub fn release(range: &Range<usize>) {
-    let overlaps = |it: &mut Chunk| range.start < it.range.end && it.range.start < range.end;
-    for chunk in lock(&CHUNKS).extract_if(.., |it| !it.is_with_driver && overlaps(it)) {
+/// Gives the system the chunks that the driver has not taken.
+pub fn finish_replay() {
+    for chunk in lock(&CHUNKS).drain(..).filter(|it| !it.is_with_driver) {
         // SAFETY: the range is reserved, for nobody.
         unsafe { libc::munmap(chunk.range.start as _, chunk.range.len()) };
     }
-}
-
-/// Gives the system the chunks that the driver has not taken.
-pub fn finish_replay() {
-    release(&(0..usize::MAX));
-    lock(&CHUNKS).clear();
     ANY_WITHHELD.store(false, SeqCst);
 }
 

@@ -4,11 +4,13 @@
 //! restart, each block has a name, which says how it was asked for. Blocks are set aside at a
 //! restart, and each is handed out again when a request comes that has its name.
 
+use super::super::{keeping_errno, page_size};
 use crate::hash::{WordMap, WordSet};
 use crate::lock;
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::sync::{LazyLock, Mutex, MutexGuard, Once};
 
 /// Identifies one call into the driver. A replay of that call has the same tag.
@@ -23,6 +25,9 @@ pub const POOLED: Tag = Tag::MAX - 1;
 
 /// The room that a promised handle has, which is several times what drivers have been seen to need.
 const PROMISED_BYTES: usize = 32 << 10;
+
+/// A block of this size that is freed during a replay gives its pages back at once.
+const LARGE_BYTES: usize = 256 << 10;
 
 /// How a block was asked for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -110,6 +115,12 @@ pub fn pooled_blocks() -> usize {
     heap.pool.iter().filter(|(block, _)| heap.aside.contains_key(block)).count()
 }
 
+/// Has the next [`POOLED`] requests for their size get these kept handles, in this order.
+pub fn add_to_pool(handles: &[usize]) {
+    let Heap { pool, aside, .. } = &mut *lock(&HEAP);
+    pool.extend(handles.iter().rev().filter_map(|&it| Some((it, aside.get(&it)?.size))));
+}
+
 /// Whether the block at `address` was kept through a restart, and the driver does not have it.
 pub fn is_aside(address: usize) -> bool {
     lock(&HEAP).aside.contains_key(&address)
@@ -137,15 +148,15 @@ pub fn correct(wanted: usize, made: usize) -> bool {
     }
 }
 
-/// Ends a replay that worked. Blocks that nobody asked for are zeroed, and keep their addresses
-/// out of use until the next restart.
+/// Ends a replay that worked. Blocks that nobody asked for keep their addresses out of use until the
+/// next restart, and as much of each as could be a handle is zeroed.
 pub fn finish_replay() {
     let heap = &mut *lock(&HEAP);
     (heap.offered, heap.pool, heap.handles) = Default::default();
     for (&block, name) in &mut heap.aside {
         name.tag = NO_TAG;
         // SAFETY: the block is ours, and has this size.
-        unsafe { (block as *mut u8).write_bytes(0, name.size) };
+        unsafe { (block as *mut u8).write_bytes(0, name.size.min(PROMISED_BYTES)) };
     }
 }
 
@@ -154,6 +165,10 @@ pub(super) fn set_aside(mut kept: Kept) -> Vec<usize> {
     let mut heap = lock(&HEAP);
     let Heap { in_use, aside, corrections, .. } = std::mem::take(&mut *heap);
     let mut blocks: Vec<_> = in_use.into_iter().chain(aside).collect();
+    // The replay will need tables of this size, and growing them step by step takes longer.
+    let Heap { in_use, aside, offered, .. } = &mut *heap;
+    [in_use, aside].into_iter().for_each(|table| table.reserve(blocks.len()));
+    offered.reserve(blocks.len());
     // Where two blocks have one name, a corrected one gets it, and then a handle.
     blocks.sort_by_cached_key(|(block, _)| {
         (!corrections.contains_key(block), !kept.handles.contains(block))
@@ -177,21 +192,24 @@ pub(super) fn set_aside(mut kept: Kept) -> Vec<usize> {
     outdated
 }
 
-/// Gives the zeroed block that was set aside for this request, or else a `fresh` one.
+/// Gives the block that was set aside for this request, or else a `fresh` one.
 pub(super) fn allocate(
     size: usize,
     site: usize,
+    needs_zeros: bool,
     fresh: impl FnOnce() -> *mut c_void,
 ) -> *mut c_void {
     let mut heap = lock(&HEAP);
     let name = heap.name_request(size, site);
-    let block = heap.take_aside(name).map_or_else(fresh, |block| {
-        // SAFETY: the block is ours, and has room for the size in its name.
-        unsafe { (block as *mut u8).write_bytes(0, size) };
-        block as _
-    });
+    let kept = heap.take_aside(name);
+    let block = kept.map_or_else(fresh, |block| block as _);
     if !block.is_null() {
         heap.in_use.insert(block as usize, name);
+    }
+    drop(heap);
+    if kept.is_some() && needs_zeros {
+        // SAFETY: the block is this request's alone, and has room for the size in its name.
+        unsafe { block.write_bytes(0, size) };
     }
     block
 }
@@ -212,9 +230,27 @@ pub(super) fn release(block: *mut c_void) -> Released {
             heap.aside.insert(block, name);
             Released::SetAside
         }
+        Some(name) if name.size >= LARGE_BYTES && !heap.handles.is_empty() => {
+            drop(heap);
+            // SAFETY: the driver has given the block up, and it is still ours.
+            unsafe { discard_pages(block..block + name.size) };
+            Released::Free
+        }
         Some(_) => Released::Free,
         None => Released::Unknown,
     }
+}
+
+/// Gives the system the whole pages within `range`. A replay has many threads, and the C library
+/// would keep for each of them as much memory as its largest block had.
+///
+/// # Safety
+/// The range must be a block whose contents nobody needs.
+unsafe fn discard_pages(range: Range<usize>) {
+    let start = range.start.next_multiple_of(page_size());
+    let bytes = range.end.saturating_sub(start) / page_size() * page_size();
+    // SAFETY: passed on to the caller.
+    keeping_errno(|| unsafe { libc::madvise(start as _, bytes, libc::MADV_DONTNEED) });
 }
 
 pub(super) fn forget(block: *mut c_void) {

@@ -87,17 +87,17 @@ pub(super) fn address(import: &[u8]) -> Option<usize> {
 
 extern "C" fn malloc(size: usize, _: usize, _: usize, site: usize) -> Pointer {
     // SAFETY: `malloc` has no preconditions.
-    heap::allocate(size, site, || unsafe { libc::malloc(size) })
+    heap::allocate(size, site, false, || unsafe { libc::malloc(size) })
 }
 
 extern "C" fn calloc(count: usize, size: usize, _: usize, site: usize) -> Pointer {
     // SAFETY: `calloc` has no preconditions.
-    heap::allocate(count.saturating_mul(size), site, || unsafe { libc::calloc(count, size) })
+    heap::allocate(count.saturating_mul(size), site, true, || unsafe { libc::calloc(count, size) })
 }
 
 extern "C" fn memalign(alignment: usize, size: usize, _: usize, site: usize) -> Pointer {
     // SAFETY: `memalign` checks the alignment.
-    heap::allocate(size, site, || unsafe { libc::memalign(alignment, size) })
+    heap::allocate(size, site, false, || unsafe { libc::memalign(alignment, size) })
 }
 
 unsafe extern "C" fn posix_memalign(

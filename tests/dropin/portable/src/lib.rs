@@ -4,6 +4,7 @@
 
 pub mod arrays;
 mod carried;
+mod conditions;
 pub mod culprit;
 mod differential;
 pub mod graph_memory;
@@ -50,6 +51,8 @@ pub const TESTS: &[Test] = tests![
     green::a_green_context_comes_back_with_its_share_and_its_streams,
     green::a_green_context_stays_current_and_what_was_made_in_it_outlives_it,
     green::a_wait_in_a_green_context_does_not_pass_other_work_off_as_done,
+    conditions::an_executable_graph_keeps_its_nested_conditions_and_its_changes,
+    conditions::a_graph_that_is_half_built_can_be_finished_after_each_recovery,
     graph_memory::a_graph_that_frees_what_it_allocates_comes_back,
     graph_memory::a_graph_whose_memory_outlives_its_launch_is_named,
     sharing::either_process_recovers_and_both_go_on_with_the_same_memory,
