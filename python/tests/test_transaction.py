@@ -83,6 +83,7 @@ def test_a_stray_store_into_the_state_is_undone(on_host, monkeypatch):
 
     # Tensors are then spread over several chunks.
     monkeypatch.setattr(_copy, "_CHUNK_BYTES", 2048)
+    monkeypatch.setattr(_copy, "_HOST_CHUNK_BYTES", 2048)
     expected = Loop(accumulate=2).train(loader(4))
     loop = Loop(accumulate=2)
     loop.once("forward", 3, scribble)

@@ -7,10 +7,14 @@ from typing import Any
 
 import torch
 
+from .. import _regions
 from . import _forks
 
-# A power of two, since PyTorch rounds each pinned allocation up to one.
-_CHUNK_BYTES = 256 << 20
+# Each chunk costs the host several calls in every step, during which the GPU is idle.
+_CHUNK_BYTES = 1 << 30
+# A copy on the host needs a buffer of this size on the GPU. It is a power of two, since PyTorch
+# rounds each pinned allocation up to one.
+_HOST_CHUNK_BYTES = 256 << 20
 # PyTorch's kernels are fastest on tensors that are aligned like this.
 _ALIGNMENT = 128
 # A copy leaves this part of a GPU to libraries, whose failed allocations cannot be tried again.
@@ -68,10 +72,11 @@ class _Chunk:
             torch._foreach_copy_(self.views, pieces)
             return bool(self._sum().item() == self.checksum.item())
         for piece, view in zip(pieces, self.views, strict=True):
-            # PyTorch refuses to write to an expanded tensor, whose elements share memory.
-            once = tuple(slice(None if stride else 1) for stride in piece.stride())
-            # Frozen weights may be in read-only memory.
-            if not _has_same_bits(piece, view):
+            if _is_surely_writable(piece):
+                piece.copy_(view)
+            elif not _has_same_bits(piece, view):
+                # PyTorch refuses to write to an expanded tensor, whose elements share memory.
+                once = tuple(slice(None if stride else 1) for stride in piece.stride())
                 piece[once].copy_(view[once])
         return True
 
@@ -111,7 +116,7 @@ class Copy:
     def _allocate(self, tensors: Sequence[torch.Tensor]) -> list[_Chunk]:
         if not self._on_host:
             with suppress(torch.OutOfMemoryError):
-                if _fits(_pack(tensors)):
+                if _fits(_pack(tensors, _CHUNK_BYTES)):
                     return _with_buffers(tensors, on_host=False)
             self._on_host = True
         return _with_buffers(tensors, on_host=True)
@@ -130,7 +135,7 @@ def seal(copies: Sequence[Copy]) -> None:
 
 
 def _with_buffers(tensors: Sequence[torch.Tensor], on_host: bool) -> list[_Chunk]:
-    chunks = _pack(tensors)
+    chunks = _pack(tensors, _HOST_CHUNK_BYTES if on_host else _CHUNK_BYTES)
     shared: dict[torch.device, torch.Tensor] = {}
     for chunk in sorted(chunks, key=lambda it: -it.size):
         if on_host and chunk.device.type == "cuda":
@@ -141,6 +146,13 @@ def _with_buffers(tensors: Sequence[torch.Tensor], on_host: bool) -> list[_Chunk
         else:
             chunk.attach(_zeros(chunk.size, chunk.device), tensors)
     return chunks
+
+
+def _is_surely_writable(piece: torch.Tensor) -> bool:
+    """Such a tensor is restored without a look at it, since each look waits for the GPU."""
+    # Frozen weights may be in read-only memory, and a host tensor may be a mapped file.
+    is_ordinary = piece.is_cuda and piece.is_contiguous() and not piece.is_inference()
+    return is_ordinary and not _regions.find(piece.data_ptr())
 
 
 def _has_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -160,13 +172,13 @@ def _host_memory(shape: tuple[int, ...], dtype: torch.dtype, source: torch.devic
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=source.type == "cuda")
 
 
-def _pack(tensors: Sequence[torch.Tensor]) -> list[_Chunk]:
+def _pack(tensors: Sequence[torch.Tensor], most_bytes: int) -> list[_Chunk]:
     chunks: list[_Chunk] = []
     latest: dict[object, _Chunk] = {}
     for at, tensor in enumerate(tensors):
         kind = tensor.device, tensor.dtype
-        for rows, size in _split(tensor):
-            if kind not in latest or latest[kind].size + size > _CHUNK_BYTES:
+        for rows, size in _split(tensor, most_bytes):
+            if kind not in latest or latest[kind].size + size > most_bytes:
                 latest[kind] = _Chunk(tensor.device)
                 chunks.append(latest[kind])
             latest[kind].places.append((at, rows, latest[kind].size))
@@ -174,10 +186,10 @@ def _pack(tensors: Sequence[torch.Tensor]) -> list[_Chunk]:
     return chunks
 
 
-def _split(tensor: torch.Tensor) -> Iterator[tuple[slice | None, int]]:
+def _split(tensor: torch.Tensor, most_bytes: int) -> Iterator[tuple[slice | None, int]]:
     """The rows of each piece, and its size in bytes."""
-    if tensor.nbytes > _CHUNK_BYTES:
-        count = max(1, _CHUNK_BYTES // tensor[0].nbytes)
+    if tensor.nbytes > most_bytes:
+        count = max(1, most_bytes // tensor[0].nbytes)
         for start in range(0, len(tensor), count):
             rows = slice(start, start + count)
             yield rows, tensor[rows].nbytes
@@ -188,7 +200,7 @@ def _split(tensor: torch.Tensor) -> Iterator[tuple[slice | None, int]]:
 def _fits(chunks: list[_Chunk]) -> bool:
     for device in {chunk.device for chunk in chunks if chunk.device.type == "cuda"}:
         size = sum(chunk.size for chunk in chunks if chunk.device == device)
-        if size > _CHUNK_BYTES:
+        if size > _HOST_CHUNK_BYTES:
             free, total = torch.cuda.mem_get_info(device)
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             if size > free + cached - _HEADROOM * total:
