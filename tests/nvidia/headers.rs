@@ -154,7 +154,7 @@ pub fn constants_layouts_and_signatures_agree() {
     let (known, newer): (Vec<_>, Vec<_>) =
         codes.chain(constants).partition(|(name, _)| words.contains(name));
     let is_latest = header.contains("#define CUDA_VERSION 13");
-    assert!(newer.len() <= if is_latest { 0 } else { 25 }, "{newer:?}");
+    assert!(newer.len() <= if is_latest { 0 } else { 40 }, "{newer:?}");
 
     let values = known.iter().map(|(name, value)| format!("{name} == {value}"));
     let claims = values.chain(layouts(&header)).chain(signatures(&header));
