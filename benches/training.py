@@ -1,7 +1,7 @@
 """What a transaction costs, and what it saves: python3 benches/training.py MEASUREMENT...
 
 cost-small   a step of GPT-2 small, plain and in a transaction
-cost-large   the same at ten times the parameters, which needs 110 GB of device memory
+cost-large   the same at ten times the parameters, which needs an 80 GB GPU
 cost-host    the large model, with the copy in 15 GB of host memory
 restart-1    from a fault to the next finished step, beside a restart by torchrun; 10 faults
 restart-2    the same on two ranks of DDP, which can share a GPU; 10 faults
@@ -34,7 +34,7 @@ import torch.distributed as dist
 
 # The rows of a batch of 1024 tokens each, and what differs from GPT-2 small.
 SMALL: tuple[int, dict[str, int]] = 16, {}
-LARGE = 8, {"n_layer": 38, "n_embd": 1600, "n_head": 25}
+LARGE = 4, {"n_layer": 38, "n_embd": 1600, "n_head": 25}
 # Ranks that share a GPU talk through sockets, where larger gradients would take most of the time.
 TINY = 16, {"n_layer": 2, "n_embd": 128, "n_head": 4, "vocab_size": 4096}
 TRIALS = 3
