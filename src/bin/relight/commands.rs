@@ -16,6 +16,8 @@ struct Arguments {
 }
 
 #[derive(clap::Subcommand)]
+// Building only the chosen command's options lets `relight run` start its program sooner.
+#[command(defer = true)]
 enum Command {
     /// Run a program with the drop-in driver, so that it can go on after a GPU fault
     Run(run::Options),
