@@ -4,6 +4,7 @@ import ctypes
 import os
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
+from typing import Any
 
 from . import _children
 from ._errors import Error
@@ -14,7 +15,7 @@ _VERSION = 1
 _RUN_IT = "start the program with `python -m relight run -- python ...`"
 
 # Each function's result, and then its arguments. dropin/src/exports/ describes them.
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "relight_guard_open": (c_bool, c_uint64, c_uint64),
     "relight_guard_make_precise": (None, c_uint64),
     "relight_guard_task": (c_uint64,),
@@ -36,6 +37,16 @@ _FUNCTIONS = {
     "relight_report": (c_size_t, c_int, c_char_p, c_size_t),
 }
 
+# These keep the GIL, since they never wait for the GPU, or for a thread that could need Python. A
+# caller that gave it up would wait for a busy thread to give it back, in every step of a server.
+_BRIEF = (
+    "relight_guard_open",
+    "relight_guard_has_killed",
+    "relight_guard_close",
+    "relight_guard_isolate",
+    "relight_guard_has_used_spoilt",
+)
+
 _library: ctypes.CDLL | None = None
 _expects_isolated = False
 
@@ -53,7 +64,7 @@ def enable() -> None:
 
 
 def library() -> ctypes.CDLL:
-    """The drop-in, which is enabled first if need be. No call of it holds the GIL."""
+    """The drop-in, which is enabled first if need be. No wait in it holds the GIL."""
     global _library
     if _library is None:
         # The drop-in has the driver's soname, so whoever asks for that later gets the drop-in.
@@ -101,6 +112,6 @@ def _declare(found: ctypes.CDLL) -> ctypes.CDLL:
     if not has_all or found.relight_guard_version() != _VERSION:
         raise Error(f"the drop-in driver of another version of relight is loaded; {_RUN_IT}")
     for name, (result, *arguments) in _FUNCTIONS.items():
-        function = getattr(found, name)
-        function.restype, function.argtypes = result, arguments
+        prototype = ctypes.PYFUNCTYPE if name in _BRIEF else ctypes.CFUNCTYPE
+        setattr(found, name, prototype(result, *arguments)((name, found)))
     return found

@@ -32,7 +32,7 @@ pub fn init(call: &Call) -> Outcome {
         machine::examine();
         let complain =
             |error| say(format_args!("there is no deadline: its thread did not start ({error})"));
-        watchdog::wake().unwrap_or_else(complain);
+        watchdog::begin().unwrap_or_else(complain);
     }
     Ok(())
 }

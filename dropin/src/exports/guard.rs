@@ -2,7 +2,6 @@
 //! interface: the package comes with its own build of this library.
 
 use super::{digest, interface};
-use crate::carried::record;
 use crate::driver::Outcome;
 use crate::driver::library::{self, Behind};
 use crate::driver::state::{self, FORKED};
@@ -32,9 +31,7 @@ extern "C" fn relight_guard_open(number: u64, nanoseconds: u64) -> bool {
         return true;
     }
     guards::open(number, limit);
-    // Until `cuInit` a child may be forked and use the GPU, and it would not inherit the thread.
-    let has_started = record::lock().init.is_some();
-    !has_started || watchdog::wake().is_ok()
+    watchdog::wake_if_begun().is_ok()
 }
 
 /// Whether the guard's limit has caused a kill.

@@ -22,7 +22,7 @@ static DEADLINE_MS: AtomicU64 = AtomicU64::new(UNSET);
 
 #[inline]
 pub fn get() -> Option<Duration> {
-    match DEADLINE_MS.load(Relaxed) {
+    match DEADLINE_MS.load(SeqCst) {
         UNSET => SETTINGS.deadline,
         0 => None,
         milliseconds => Some(Duration::from_millis(milliseconds)),
@@ -31,7 +31,7 @@ pub fn get() -> Option<Duration> {
 
 /// Zero means none.
 pub fn set(milliseconds: u64) {
-    DEADLINE_MS.store(milliseconds.min(UNSET - 1), Relaxed);
+    DEADLINE_MS.store(milliseconds.min(UNSET - 1), SeqCst);
 }
 
 /// How often it must be sampled, if at all.
