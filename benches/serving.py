@@ -138,7 +138,9 @@ async def compare_throughput(
     for number in range(rounds):
         for server in (ours, plain) if number % 2 else (plain, ours):
             rates[server].append(await throughput(server, requests))
-    with_it, without = statistics.median(rates[ours]), statistics.median(rates[plain])
+    # Rounds differ by several percent, with the order in which requests happen to be batched. Each
+    # has the same tokens, so this mean is the rate over all of them.
+    with_it, without = (statistics.harmonic_mean(rates[server]) for server in (ours, plain))
     print(f"healthy: {with_it:.0f} tokens/s, and {without:.0f} without relight: ", end="")
     print(f"{with_it / without:.3f}x", flush=True)
 
@@ -189,7 +191,7 @@ async def measure(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=60, help="among which bad ones are mixed")
-    parser.add_argument("--rounds", type=int, default=5, help="of the healthy throughput")
+    parser.add_argument("--rounds", type=int, default=20, help="of the healthy throughput")
     parser.add_argument("--settings", default="{}", help="for ContinuousBatchingConfig, as JSON")
     parser.add_argument("--serve", choices=("with", "without"), help=argparse.SUPPRESS)
     options = parser.parse_args()
