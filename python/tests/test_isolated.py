@@ -216,6 +216,33 @@ def test_batches_streams_and_closures_notice_another_threads_loss():
         assert all(is_lost_input(server.submit(*it)) for it in zip(calls, lost, strict=True))
 
 
+def test_a_graph_that_uses_what_another_thread_lost_fails_its_call():
+    def replay_of(work, array):
+        stream = gpu.make("cuStreamCreate", 1)
+        gpu.call("cuStreamBeginCapture_v2", stream, 0)
+        work(array, stream)
+        gpu.call("cuStreamEndCapture", stream, ctypes.byref(graph := ctypes.c_void_p()))
+        executable = gpu.make("cuGraphInstantiateWithFlags", graph, ctypes.c_uint64(0))
+        return relight.isolated()(lambda: gpu.call("cuGraphLaunch", executable, stream))
+
+    def copy(array, stream):
+        addresses = map(ctypes.c_uint64, (target.address, array.address))
+        gpu.call("cuMemcpyDtoDAsync_v2", *addresses, ctypes.c_size_t(8), stream)
+
+    def launch(array, stream):
+        array.put(0, 1, stream)
+
+    target, whole, *lost = (gpu.Array([7]) for _ in range(4))
+    launch(target, None)
+    innocent, *replays = map(replay_of, [launch, launch, copy], [whole, *lost])
+    gpu.synchronize()
+    with ThreadPoolExecutor(1) as author, ThreadPoolExecutor(1) as server:
+        server.submit(gpu.bind).result()
+        author.submit(lose_work_on, *lost).result()
+        assert all(is_lost_input(server.submit(it)) for it in replays)
+        assert server.submit(innocent).exception() is None
+
+
 def test_a_thread_outside_is_not_told_of_work_that_only_isolated_calls_lost():
     table, faults = gpu.Array([0]), [gpu.fault]
 

@@ -3,8 +3,7 @@
 use super::call::Call;
 use super::{captures, events, ipc, losses, queueing};
 use crate::carried::graphs::{known, summary::Summary};
-use crate::carried::memory::store::ADDRESSES;
-use crate::carried::parameters::{self, Passed};
+use crate::carried::parameters::{self, Passed, addresses_in};
 use crate::carried::record::{self, Key};
 use crate::carried::variables::copies;
 use crate::carried::{code, heap, progress};
@@ -166,13 +165,6 @@ fn launch_precisely(call: &Call, effect: Effect<'_>, inputs: Inputs) -> Outcome 
     launch(call, &Effect { detail: Some(&detail), ..effect }, || call.forward()).map(drop)
 }
 
-/// The words of an argument that point to device memory.
-#[inline]
-fn addresses_in(value: &[u8]) -> impl Iterator<Item = std::ops::Range<usize>> {
-    let bytes = value.as_chunks().0.iter().map(|&word| span(usize::from_ne_bytes(word), 1));
-    bytes.filter(|byte| ADDRESSES.contains(&byte.start) || copies::may_be_in(byte))
-}
-
 /// Launches a kernel that is new to this thread, and returns its layout if that can be known.
 #[cold]
 unsafe fn new_kernel(
@@ -233,6 +225,12 @@ pub fn graph(call: &Call, stream: CUstream, graph: CUgraphExec) -> Outcome {
         };
         outcome.map(|it| will_run = it)
     })?;
+    if will_run {
+        let mut tracker = tracker::lock();
+        [&summary.named, &summary.pointed_to]
+            .iter()
+            .for_each(|it| tracker.note_use(call.local, it));
+    }
     for &event in summary.recorded.iter().filter(|_| will_run) {
         let ticket = tracker::lock().ledger.mark(stream, call.local.context());
         events::note_recorded(call, event, Span::Stream(stream, ticket), false);

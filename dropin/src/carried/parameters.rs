@@ -1,6 +1,8 @@
 //! A kernel's arguments, and where each lies.
 
+use super::memory::store::ADDRESSES;
 use super::record;
+use super::variables::copies;
 use crate::driver::Outcome;
 use crate::driver::types::*;
 use relight::Code;
@@ -30,6 +32,13 @@ pub unsafe fn layout_of(kernel: usize) -> Outcome<Vec<Range<usize>>> {
             Err(failure) => return Err(failure),
         }
     }
+}
+
+/// The words of an argument that point to device memory.
+#[inline]
+pub fn addresses_in(value: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    let bytes = value.as_chunks().0.iter().map(|&word| span(usize::from_ne_bytes(word), 1));
+    bytes.filter(|byte| ADDRESSES.contains(&byte.start) || copies::may_be_in(byte))
 }
 
 /// The arguments of a launch, as the program passes them: a list of pointers, or else an `extra`
@@ -98,6 +107,11 @@ impl Passed {
 pub struct Copied(Vec<Vec<u8>>);
 
 impl Copied {
+    /// The first byte of each piece of device memory that they point to.
+    pub fn addresses(&self) -> impl Iterator<Item = Range<usize>> {
+        self.0.iter().flat_map(|value| addresses_in(value))
+    }
+
     /// The list that a launch takes. It points into this value.
     pub fn list(&self) -> Vec<*const u8> {
         self.0.iter().map(|value| value.as_ptr()).collect()

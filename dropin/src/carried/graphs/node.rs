@@ -49,7 +49,7 @@ pub enum Work {
 pub struct Kernel {
     pub needed: Needed,
     launch: CUDA_KERNEL_NODE_PARAMS_v2,
-    arguments: Copied,
+    pub arguments: Copied,
     pub attributes: Vec<(u32, CUlaunchAttributeValue)>,
 }
 

@@ -12,6 +12,8 @@ pub struct Summary {
     pub awaited: Vec<CUevent>,
     /// The memory that its copies and fills name.
     pub named: Vec<Range<usize>>,
+    /// The bytes that its kernels' arguments point to, each once.
+    pub pointed_to: Vec<Range<usize>>,
     /// Whether it lets the host see how far it has got.
     pub reaches_host: bool,
     /// The graphs' own memory that it allocates, and that it frees.
@@ -23,13 +25,18 @@ impl Summary {
     pub fn of(nodes: &Nodes) -> Summary {
         let mut summary = Summary::default();
         summary.add(nodes);
+        summary.pointed_to.sort_unstable_by_key(|byte| byte.start);
+        summary.pointed_to.dedup();
         summary
     }
 
     fn add(&mut self, nodes: &Nodes) {
         for node in nodes {
             match &node.work {
-                Work::Kernel(kernel) => self.kernels.push(kernel.needed.handle),
+                Work::Kernel(kernel) => {
+                    self.kernels.push(kernel.needed.handle);
+                    self.pointed_to.extend(kernel.arguments.addresses());
+                }
                 Work::Copy(copy, _) => {
                     let [from, to] = [&copy.src, &copy.dst].map(|side| reach(side, copy.extent));
                     self.reaches_host |= !ADDRESSES.contains(&to.start);
