@@ -10,6 +10,7 @@ use support::harness::{self, Test, tests};
 
 const SIMULATED: &[Test] = tests![
     simulated::a_failure_at_any_call_of_a_recovery_loses_nothing,
+    simulated::a_function_pointer_that_the_program_has_read_is_lost_only_by_consent,
     simulated::a_sandbox_that_forbids_membarrier_changes_nothing,
     simulated::a_recovery_that_hangs_is_cut_off_at_its_limit,
     simulated::a_signal_handler_waits_for_the_end_of_a_recovery,

@@ -37,6 +37,30 @@ fn furnish() -> (Kit, impl Fn()) {
     })
 }
 
+pub fn a_function_pointer_that_the_program_has_read_is_lost_only_by_consent() {
+    const PTX: &str = ".version 6.0\n.target sm_50\n.address_size 64
+        .func callback() { ret; }
+        .visible .global .align 8 .u64 pointer = callback;
+        .visible .global .align 8 .u64 number;";
+    let (kit, module) = (Kit::in_primary(), made!(cuModuleLoadData(&*image(PTX))));
+    let [pointer, number] =
+        [c"pointer", c"number"].map(|name| made!(cuModuleGetGlobal_v2(&mut 0usize, module, name)));
+    write(number, 5);
+    assert_eq!(read(number), 5);
+    assert_eq!(recover_with(Options::default().force()).not_carried, []);
+    let copies: [&dyn Fn(); 2] =
+        [&|| _ = read(pointer), &|| cu!(cuMemcpyDtoDAsync_v2(kit.cell, pointer, 8, 0))];
+    for copy in copies {
+        copy();
+        let refusal = try_recover(Options::default().force()).unwrap_err();
+        assert_eq!(refusal.outcome, Outcome::Refused);
+        assert_has(refusal, "a pointer to a device function");
+        assert_has(recover_with(Options::default().accept_loss()), "lost: a pointer to a device");
+        assert_eq!(recover_with(Options::default().force()).not_carried, []);
+        assert_eq!(read(number), 5);
+    }
+}
+
 pub fn a_failure_at_any_call_of_a_recovery_loses_nothing() {
     const SWEEP: usize = 700;
     let (kit, assert_whole) = furnish();

@@ -28,6 +28,12 @@ const TESTS: &[(&str, &str, &str)] = &[
         "nvcc",
         "$BUILD_STATE; CUDA_MODULE_LOADING=EAGER run ./state variables",
     ),
+    ("function_pointers", "nvcc", "$BUILD_STATE; run ./state function_pointers"),
+    (
+        "relocatable_code",
+        "nvcc",
+        "$BUILD_STATE -rdc=true; run ./state function_pointers; run ./state variables",
+    ),
     ("captures_and_graph_memory", "nvcc", "$BUILD_STATE; run ./state graphs"),
     (
         "core_dumps",

@@ -5,6 +5,7 @@ use super::{arrays, captures, queueing, waits};
 use crate::carried::arrays::{Part, give_up};
 use crate::carried::memory;
 use crate::carried::memory::store::{self, ADDRESSES};
+use crate::carried::variables::{copies, groups};
 use crate::driver::types::*;
 use crate::driver::{Outcome, api, contexts};
 use crate::work::effect::{ANYWHERE, Effect, Stream};
@@ -24,11 +25,20 @@ fn queue(
     reads: &[Range<usize>],
     writes: &[Range<usize>],
 ) -> Outcome {
+    reads.iter().for_each(note_read);
     queueing::queue(call, &Effect { reads, writes, ..Effect::on(call.stream(stream)) }).map(drop)
 }
 
-/// Notes memory that a copy uses without showing it to the host.
+/// A variable may hold the address of code, which a recovery can move.
+fn note_read(source: &Range<usize>) {
+    if copies::are_in(source) {
+        groups::lock().note_read(source);
+    }
+}
+
+/// Notes memory that a copy uses, where the copy's effect does not name it.
 fn note_source(call: &Call, source: Range<usize>) {
+    note_read(&source);
     tracker::lock().note_use(call.local, &[source]);
 }
 
@@ -74,7 +84,7 @@ pub fn to_host(call: &Call, stream: Option<CUstream>, from: CUdeviceptr, bytes: 
         return queue(call, stream.unwrap_or(0), &reads, &[]);
     }
     tracker::tell(call.local, queueing::question_of(call.stream(0), &reads))?;
-    tracker::lock().note_use(call.local, &reads);
+    note_source(call, span(from, bytes));
     waits::finishing(call, call.stream(0))
 }
 

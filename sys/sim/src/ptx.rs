@@ -73,3 +73,10 @@ pub(crate) fn globals(image: &[u8]) -> Vec<(String, usize)> {
     };
     words(image).windows(5).filter_map(declared).collect()
 }
+
+/// Whether `variable` is declared with a device function as its initial value.
+pub(crate) fn points_to_function(image: &[u8], variable: &str) -> bool {
+    let words = words(image);
+    let is_function = |name| words.windows(2).any(|pair| pair == [".func", name]);
+    words.windows(3).any(|it| it[..2] == [variable, "="] && is_function(it[2]))
+}

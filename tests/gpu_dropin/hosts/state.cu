@@ -56,6 +56,32 @@ static void variables() {
     }
 }
 
+using Operation = int (*)(int);
+
+__device__ __noinline__ int twice(int value) { return 2 * value; }
+
+__device__ Operation chosen = twice;
+
+__global__ void apply(Operation operation, int *out) { *out = operation(21); }
+
+// Whether code moves depends on how it was linked. A recovery refuses if it has, and only then.
+static void function_pointers() {
+    auto *const out = allocate<int>(1);
+    Operation before = nullptr, after = nullptr;
+    OK(cudaMemcpyFromSymbol(static_cast<void *>(&before), chosen, sizeof before));
+    fault();
+    const bool has_refused = relight_recover() != 0;
+    if (has_refused) {
+        EXPECT(report_has("a pointer to a device function"), true);
+        OK(relight_recover_with(RELIGHT_ACCEPT_LOSS));
+    }
+    cudaGetLastError();
+    OK(cudaMemcpyFromSymbol(static_cast<void *>(&after), chosen, sizeof after));
+    EXPECT(has_refused, before != after);
+    apply<<<1, 1>>>(after, out);
+    EXPECT(read(out), 42);
+}
+
 static void graphs() {
     auto *const out = allocate<int>(1);
     cudaStream_t stream = nullptr;
@@ -290,7 +316,7 @@ int main(int, char **arguments) {
         {"variables", variables}, {"graphs", graphs}, {"dumps", dumps},
         {"dump_settings", dump_settings}, {"textures", textures}, {"values", values},
         {"arrays", arrays}, {"workspaces", workspaces}, {"loops", loops},
-        {"green_context", green_context}};
+        {"green_context", green_context}, {"function_pointers", function_pointers}};
     for (const auto &[name, test] : tests) {
         if (name == arguments[1]) {
             test();

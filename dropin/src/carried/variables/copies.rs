@@ -5,6 +5,7 @@
 use super::layout::Block;
 use crate::carried::memory::{self, chunks::Owner};
 use crate::carried::tools;
+use crate::driver::api::pointer_attributes;
 use crate::driver::types::*;
 use crate::driver::{Outcome, contexts};
 use crate::locks::{Rank, SharedLock};
@@ -62,6 +63,10 @@ impl Copy {
         }
     }
 
+    fn copy_of(&self, part: &Range<usize>) -> usize {
+        self.address + (part.start - self.block.range.start)
+    }
+
     fn marks_of(&self, part: &Range<usize>) -> usize {
         self.address + self.block.range.len() + (part.start - self.block.range.start) / WORD
     }
@@ -72,8 +77,7 @@ impl Copy {
     /// The block's context must be current, and `stream` one of its streams.
     pub unsafe fn run(&self, mode: Mode, part: &Range<usize>, stream: CUstream) -> Outcome {
         let kernel = tools::variables_kernel(self.block.context)?;
-        let (copy, count) =
-            (self.address + (part.start - self.block.range.start), part.len() / WORD);
+        let (copy, count) = (self.copy_of(part), part.len() / WORD);
         let arguments = [part.start, copy, self.marks_of(part), count, mode as usize];
         let list: [Pointer; 5] = arguments.each_ref().map(Argument::pass);
         let (blocks, threads) = (count.div_ceil(THREADS).min(MOST_BLOCKS) as u32, THREADS as u32);
@@ -97,17 +101,34 @@ impl Copy {
         }
     }
 
-    /// Whether a save has ever found `part` changed.
-    pub fn has_changed(&self, part: &Range<usize>) -> Outcome<bool> {
-        let mut marks = vec![0u8; part.len() / WORD];
-        let (from, count) = (self.marks_of(part), marks.len());
+    fn read(&self, from: usize, count: usize) -> Outcome<Vec<u8>> {
+        let mut bytes = vec![0u8; count];
         // SAFETY: as above, and both sides have that many bytes.
         unsafe {
             contexts::within(self.block.context, || {
-                cu!(cuMemcpyDtoH_v2(&mut marks[..], from, count))
+                cu!(cuMemcpyDtoH_v2(&mut bytes[..], from, count))
             })
         }?;
-        Ok(marks.iter().any(|&mark| mark != 0))
+        Ok(bytes)
+    }
+
+    /// Whether a save has ever found `part` changed.
+    pub fn has_changed(&self, part: &Range<usize>) -> Outcome<bool> {
+        Ok(self.read(self.marks_of(part), part.len() / WORD)?.iter().any(|&mark| mark != 0))
+    }
+
+    /// Whether a restarted driver has loaded `place` with another value than the last one did, in a
+    /// word that nothing has changed. Such a word is the address of code, which has moved.
+    pub fn has_other_initial_value(&self, place: &Range<usize>) -> Outcome<bool> {
+        // The driver lets nobody read the padding after a variable.
+        let [bytes] = pointer_attributes([CU_POINTER_ATTRIBUTE_RANGE_SIZE], place.start)?;
+        if bytes < WORD {
+            return Ok(false);
+        }
+        let marks = self.read(self.marks_of(place), bytes / WORD)?;
+        let (old, new) = (self.read(self.copy_of(place), bytes)?, self.read(place.start, bytes)?);
+        let words = old.chunks(WORD).zip(new.chunks(WORD));
+        Ok(words.zip(marks).any(|((old, new), mark)| mark == 0 && old != new))
     }
 }
 

@@ -7,6 +7,7 @@ use crate::driver::types::CUcontext;
 use crate::driver::{Outcome, contexts, state};
 use crate::locks::{Guard, Lock, Rank};
 use crate::work::captures;
+use crate::work::effect::overlap;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
@@ -31,6 +32,8 @@ pub struct Group {
     pub is_exact: bool,
     /// The names of those whose addresses the program has asked for.
     pub looked_up: BTreeSet<String>,
+    /// The starts of those that the program has copied elsewhere.
+    pub read: BTreeSet<usize>,
     pub copied: Copied,
 }
 
@@ -200,6 +203,13 @@ impl Variables {
         };
         let its: Vec<_> = self.groups.iter().flat_map(of_group).collect();
         self.forget(&its, &mut PUBLISHED.write());
+    }
+
+    /// Notes that the program has copied the variables in `range` elsewhere.
+    pub fn note_read(&mut self, range: &Range<usize>) {
+        for Group { found, read, .. } in &mut self.groups {
+            read.extend(found.places.iter().filter(|it| overlap(it, range)).map(|it| it.start));
+        }
     }
 
     /// Notes that the program has been told a variable's address. Returns whether that is known.

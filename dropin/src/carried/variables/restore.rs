@@ -38,7 +38,15 @@ pub fn all(variables: &mut Variables, replay: &Replay) -> Outcome {
     for (group, found) in variables.groups.iter().zip(loaded) {
         let is_back = (&found.places, &found.order) == (&group.found.places, &group.found.order);
         if is_back && group.copied != Copied::Failed {
-            groups.push(group.clone());
+            let mut group = group.clone();
+            for start in stale_reads(variables, &group)? {
+                has_lost = true;
+                let what =
+                    "a pointer to a device function, which the program has read from a variable";
+                replay.note(|findings| findings.lost.push(Loss { what, call: LOADER }));
+                group.read.remove(&start);
+            }
+            groups.push(group);
             continue;
         }
         if is_missed(variables, group)? {
@@ -79,4 +87,21 @@ fn is_missed(variables: &Variables, group: &Group) -> Outcome<bool> {
         }
     }
     Ok(is_missed)
+}
+
+/// The starts of the variables from which the program has read an address of code that has moved.
+fn stale_reads(variables: &Variables, group: &Group) -> Outcome<Vec<usize>> {
+    let mut stale = Vec::new();
+    for copy in variables.copies.iter().filter(|_| group.copied == Copied::Yes) {
+        for place in &group.found.places {
+            let is_read = group.read.contains(&place.start);
+            if is_read
+                && copy.block.range.contains(&place.start)
+                && copy.has_other_initial_value(place)?
+            {
+                stale.push(place.start);
+            }
+        }
+    }
+    Ok(stale)
 }

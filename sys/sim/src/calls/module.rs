@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
 const DEFAULT_SHARED: u32 = 48 << 10;
 const MOST_SHARED: c_int = 227 << 10;
@@ -79,7 +80,14 @@ impl Call<'_> {
     pub(super) fn load(&mut self, image: Vec<u8>, context: Id) -> Outcome<Id> {
         let mut globals = Globals::new();
         for (name, bytes) in ptx::globals(&image) {
-            globals.insert(name, (self.allocate_variable(bytes, context)?, bytes));
+            let address = self.allocate_variable(bytes, context)?;
+            if ptx::points_to_function(&image, &name) {
+                // Like relocatable code on a GPU, the function is somewhere else after each load.
+                let code = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+                let word = self.copy.memory.locate(address, size_of_val(&code), 0)?;
+                unsafe { word.cast::<u64>().write_unaligned(code) };
+            }
+            globals.insert(name, (address, bytes));
         }
         Ok(self.add(Some(context), Thing::Module { image, globals, functions: BTreeMap::new() }))
     }
