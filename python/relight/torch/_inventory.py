@@ -6,7 +6,7 @@ import operator
 import random
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -45,6 +45,8 @@ class Inventory:
         # The tensors that are the same from step to step, and those that may not be.
         self.lasting: list[torch.Tensor] = []
         self.passing: list[torch.Tensor] = []
+        # Optimizers' own tensors, such as Adam's moments. They last too, and have no gradients.
+        self.moments: list[torch.Tensor] = []
         # What has been met, by its identity. It is kept alive, so that nothing else gets that.
         self._seen: dict[int, object] = {}
         self._contents: list[tuple[Any, Any]] = []
@@ -151,6 +153,7 @@ class Inventory:
         self.modules += found.modules
         self.lasting += found.lasting
         self.passing += found.passing
+        self.moments += found.moments
         self._undo.append(found.put_back)
 
     def _add_module(self, module: torch.nn.Module) -> None:
@@ -185,7 +188,11 @@ class _Section:
         if isinstance(root, torch.nn.Module):
             found._add_module(root)
         else:
-            found._add(root, found.lasting)
+            tensors: list[torch.Tensor] = []
+            found._add(root, tensors)
+            for it in tensors:
+                is_trained = it.requires_grad or isinstance(it, torch.nn.Parameter)
+                (found.lasting if is_trained else found.moments).append(it)
         self._root = root
         self._containers = [container for container, _ in found._contents]
         self._values = [it.values() for it in self._containers if isinstance(it, dict)]
@@ -205,6 +212,11 @@ class _Section:
 Sections = dict[int, _Section]
 
 
+def are_same(one: Collection[object], other: Collection[object]) -> bool:
+    """Whether they have the very same objects, in the same order."""
+    return len(one) == len(other) and all(map(operator.is_, one, other))
+
+
 def _is_cheap(tensor: torch.Tensor) -> bool:
     return bool(not tensor.is_cpu or tensor.numel() * tensor.element_size() <= _SMALL_BYTES)
 
@@ -217,7 +229,7 @@ def _refill(container: Any, contents: Any) -> None:
         for key, value in contents.items():
             if key not in container or container[key] is not value:
                 container[key] = value
-    elif len(container) != len(contents) or not all(map(operator.is_, container, contents)):
+    elif not are_same(container, contents):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(contents)
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from .._errors import Error
 from . import _parallel
 from ._copy import Copy, seal
-from ._inventory import Inventory, Sections
+from ._inventory import Inventory, Sections, are_same
 
 _ORDINARY = {torch.Tensor, torch.nn.Parameter}
 
@@ -23,6 +23,8 @@ class _Values:
         self.forget()
 
     def forget(self) -> None:
+        # What `take` was given, if all of those are dense and hold their own values.
+        self._given: list[torch.Tensor] | None = None
         self._tensors: list[torch.Tensor] = []
         self._parts: list[torch.Tensor] = []
         self._addresses: list[int] = []
@@ -36,6 +38,10 @@ class _Values:
             self.copy.take_same(self.memory)
 
     def take(self, tensors: list[torch.Tensor]) -> None:
+        """`tensors` may have one several times, as a model and its optimizer both have a parameter."""
+        if self._is_as_started(tensors):
+            return
+        given, tensors = tensors, _distinct(tensors)
         sparse = [it for it in tensors if it.layout is not torch.strided]
         tensors = [it for it in tensors if it.layout is torch.strided] if sparse else tensors
         parts = _parts(tensors)
@@ -47,6 +53,13 @@ class _Values:
             self.memory, self._addresses = memory, addresses
         self._tensors, self._parts = tensors, parts
         self._sparse = [(it, it.clone()) for it in sparse]
+        self._given = given if not sparse and are_same(parts, tensors) else None
+
+    def _is_as_started(self, tensors: list[torch.Tensor]) -> bool:
+        """Whether `start` has done all. The GPU is idle during this check, so it is kept short."""
+        if self._given is None or not are_same(tensors, self._given):
+            return False
+        return [*map(torch.Tensor.data_ptr, self._parts)] == self._addresses
 
     def is_in_use(self) -> bool:
         return bool(self.memory)
@@ -135,11 +148,9 @@ class Snapshot:
         for owner, name in (*attributes, *_parallel.gradient_attributes(inventory.modules)):
             inventory.add_attribute(owner, name)
         inventory.add_argument(arguments)
-        # A model and its optimizer both have each parameter.
-        lasting = [*dict(zip(map(id, inventory.lasting), inventory.lasting, strict=True)).values()]
-        inventory.passing += self._gradients.take(lasting + inventory.passing)
+        inventory.passing += self._gradients.take(_distinct(inventory.lasting + inventory.passing))
         before = self._lasting.memory
-        self._lasting.take(lasting)
+        self._lasting.take(inventory.lasting + inventory.moments)
         self._passing.take(inventory.passing)
         if self._lasting.memory is not before:
             self._gpus = {it.device.index for it in self._lasting.memory if it.is_cuda}
@@ -171,6 +182,10 @@ class Snapshot:
 
     def is_on_gpu(self) -> bool:
         return any(it.copy.is_on_gpu() for it in (self._lasting, self._passing, self._gradients))
+
+
+def _distinct(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [*dict(zip(map(id, tensors), tensors, strict=True)).values()]
 
 
 def _parts(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
