@@ -34,6 +34,11 @@ const TESTS: &[(&str, &str, &str)] = &[
         "nvcc",
         "$BUILD_STATE -rdc=true; run ./state function_pointers; run ./state variables",
     ),
+    (
+        "an_exit_ends_no_context",
+        "nvcc",
+        "$BUILD_STATE; ./state exit >plain; run ./state exit >ours; cmp plain ours",
+    ),
     ("captures_and_graph_memory", "nvcc", "$BUILD_STATE; run ./state graphs"),
     (
         "core_dumps",

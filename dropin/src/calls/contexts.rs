@@ -143,6 +143,11 @@ pub fn retain_primary(call: &mut Call, made: Out<CUcontext>, device: CUdevice) -
 
 /// Passes on a call that ends `context`, and forgets all that the context had.
 fn ending(call: &mut Call, context: CUcontext) -> Outcome {
+    // The runtime releases its context at exit, which a plain driver ignores. Ending it would wait
+    // for kernels, and have the profiler call back into libraries whose statics are gone.
+    if reset::is_exiting() {
+        return Ok(());
+    }
     // The driver's call would wait too, but would not tell of a fault.
     // SAFETY: the context is alive.
     unsafe {

@@ -1,6 +1,7 @@
 // State that only a real toolchain and driver have. The argument names the test.
 #include "expect.h"
 
+#include <cstdio>
 #include <cuda.h>
 #include <filesystem>
 #include <new>
@@ -81,6 +82,11 @@ static void function_pointers() {
     apply<<<1, 1>>>(after, out);
     EXPECT(read(out), 42);
 }
+
+__global__ void greet() { printf("hello\n"); }
+
+// A kernel's text is printed only by a wait or by the end of its context.
+static void exit_at_once() { greet<<<1, 1>>>(); }
 
 static void graphs() {
     auto *const out = allocate<int>(1);
@@ -316,7 +322,8 @@ int main(int, char **arguments) {
         {"variables", variables}, {"graphs", graphs}, {"dumps", dumps},
         {"dump_settings", dump_settings}, {"textures", textures}, {"values", values},
         {"arrays", arrays}, {"workspaces", workspaces}, {"loops", loops},
-        {"green_context", green_context}, {"function_pointers", function_pointers}};
+        {"green_context", green_context}, {"function_pointers", function_pointers},
+        {"exit", exit_at_once}};
     for (const auto &[name, test] : tests) {
         if (name == arguments[1]) {
             test();
