@@ -13,8 +13,9 @@ use std::time::{Duration, Instant};
 /// Longer than the driver has been seen to take to report any fault.
 const DUMP_PATIENCE: Duration = Duration::from_secs(2);
 
-/// How long the text of an assertion may come after its code.
-const PRINT_PATIENCE: Duration = Duration::from_millis(100);
+/// How long the text of an assertion may come after its code. Another thread of the driver prints it,
+/// which a busy machine can hold up.
+const PRINT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub fn may_be_sticky(code: Code) -> bool {
     let is_about_handles = [Code::CONTEXT_IS_DESTROYED, Code::DEINITIALIZED, Code::NOT_SUPPORTED];
