@@ -163,31 +163,34 @@ pub fn finish_replay() {
 /// Sets aside what is kept, and returns the other blocks for the caller to free.
 pub(super) fn set_aside(mut kept: Kept) -> Vec<usize> {
     let mut heap = lock(&HEAP);
-    let Heap { in_use, aside, corrections, .. } = std::mem::take(&mut *heap);
-    let mut blocks: Vec<_> = in_use.into_iter().chain(aside).collect();
+    let Heap { in_use: mut blocks, aside, corrections, .. } = std::mem::take(&mut *heap);
+    blocks.extend(aside);
+    for (&block, &name) in &corrections {
+        blocks.entry(block).and_modify(|old| *old = name);
+    }
     // The replay will need tables of this size, and growing them step by step takes longer.
-    let Heap { in_use, aside, offered, .. } = &mut *heap;
-    [in_use, aside].into_iter().for_each(|table| table.reserve(blocks.len()));
-    offered.reserve(blocks.len());
+    heap.in_use.reserve(blocks.len());
+    heap.offered.reserve(blocks.len());
+    let Heap { offered, pool, .. } = &mut *heap;
+    let mut offer = |block, name: Name| {
+        kept.tags.contains(&name.tag) && *offered.entry(name).or_insert(block) == block
+    };
     // Where two blocks have one name, a corrected one gets it, and then a handle.
-    blocks.sort_by_cached_key(|(block, _)| {
-        (!corrections.contains_key(block), !kept.handles.contains(block))
-    });
+    let corrected_handles = corrections.keys().filter(|block| kept.handles.contains(block));
+    for block in corrected_handles.chain(corrections.keys()).chain(&kept.handles) {
+        blocks.get(block).map(|&name| offer(*block, name));
+    }
     let mut outdated = Vec::new();
-    for (block, name) in blocks {
-        let name = corrections.get(&block).copied().unwrap_or(name);
-        let is_offered =
-            kept.tags.contains(&name.tag) && *heap.offered.entry(name).or_insert(block) == block;
+    blocks.retain(|&block, &mut name| {
         if kept.pooled.range(block..block + name.size).next().is_some() {
-            heap.pool.push((block, name.size));
+            pool.push((block, name.size));
             kept.handles.insert(block);
         }
-        if is_offered || kept.handles.contains(&block) {
-            heap.aside.insert(block, name);
-        } else {
-            outdated.push(block);
-        }
-    }
+        let stays = offer(block, name) || kept.handles.contains(&block);
+        outdated.extend((!stays).then_some(block));
+        stays
+    });
+    heap.aside = blocks;
     heap.handles = kept.handles;
     outdated
 }
