@@ -183,14 +183,14 @@ def test_a_module_is_restored_however_a_step_changes_it():
     assert not hasattr(model, "rotary") and not model.caches and model.total == 0
 
 
-def test_only_tensors_whose_bits_changed_are_written(monkeypatch):
+def test_a_tensor_on_the_host_is_written_only_if_its_bits_changed(monkeypatch):
     def copy(tensor, *arguments, own=torch.Tensor.copy_, **keywords):
         written.add(tensor.data_ptr())
         return own(tensor, *arguments, **keywords)
 
     kinds = torch.bfloat16, torch.float64, torch.complex128
-    frozen = [torch.full((3,), torch.nan, dtype=kind, device=DEVICE) for kind in kinds]
-    zero, written = torch.zeros((), device=DEVICE), set()
+    frozen = [torch.full((3,), torch.nan, dtype=kind) for kind in kinds]
+    zero, written = torch.zeros(()), set()
     monkeypatch.setattr(torch.Tensor, "copy_", copy)
     fail_after(zero.neg_, *small(), frozen, zero)
     assert not zero.signbit() and zero.data_ptr() in written

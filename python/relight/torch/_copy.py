@@ -119,6 +119,8 @@ class Copy:
                 if _fits(_pack(tensors, _CHUNK_BYTES)):
                     return _with_buffers(tensors, on_host=False)
             self._on_host = True
+            # The chunks that did fit must not stay reserved for the sake of one small buffer.
+            torch.cuda.empty_cache()
         return _with_buffers(tensors, on_host=True)
 
 

@@ -295,6 +295,8 @@ class Transaction:
         if decision.next is Next.RETRY_ON_HOST:
             # All ranks move theirs, or each might need an attempt of its own.
             self._snapshot = Snapshot(on_host=True)
+            # Otherwise the new copy's buffer is cut from the old one's block, and holds all of it.
+            torch.cuda.empty_cache()
             log.warning(
                 "relight: the step ran out of memory%s, so its copy moves to the host", where
             )
