@@ -35,9 +35,9 @@ const TESTS: &[(&str, &str, &str)] = &[
         "$BUILD_STATE -rdc=true; run ./state function_pointers; run ./state variables",
     ),
     (
-        "an_exit_ends_no_context",
+        "an_exit_is_as_without_the_drop_in",
         "nvcc",
-        "$BUILD_STATE; ./state exit >plain; run ./state exit >ours; cmp plain ours",
+        "$BUILD_STATE; ./state exit >plain; run ./state exit >ours; diff plain ours",
     ),
     ("captures_and_graph_memory", "nvcc", "$BUILD_STATE; run ./state graphs"),
     (

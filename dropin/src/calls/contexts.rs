@@ -19,6 +19,9 @@ pub fn init(call: &Call) -> Outcome {
     extern "C" fn in_child() {
         state::raise(state::FORKED);
     }
+    extern "C" fn at_exit() {
+        state::raise(state::EXITING);
+    }
     static FORK_HANDLER: std::sync::Once = std::sync::Once::new();
     // SAFETY: the handler only changes an atomic. It must be there even if this call fails, after
     // which some drivers crash in a child.
@@ -28,7 +31,10 @@ pub fn init(call: &Call) -> Outcome {
     }
     call.forward()?;
     if *record::lock().init.get_or_insert(call.tag()) == call.tag() {
-        reset::watch_for_exit();
+        // This takes the place of the driver's own exit handler, which is never run. Without it the
+        // runtime's clean-up would wait for kernels, and call back into a profiler that is gone.
+        // SAFETY: the handler only changes an atomic, and this library is never unloaded.
+        unsafe { libc::atexit(at_exit) };
         machine::examine();
         let complain =
             |error| say(format_args!("there is no deadline: its thread did not start ({error})"));
@@ -143,11 +149,6 @@ pub fn retain_primary(call: &mut Call, made: Out<CUcontext>, device: CUdevice) -
 
 /// Passes on a call that ends `context`, and forgets all that the context had.
 fn ending(call: &mut Call, context: CUcontext) -> Outcome {
-    // The runtime releases its context at exit, which a plain driver ignores. Ending it would wait
-    // for kernels, and have the profiler call back into libraries whose statics are gone.
-    if reset::is_exiting() {
-        return Ok(());
-    }
     // The driver's call would wait too, but would not tell of a fault.
     // SAFETY: the context is alive.
     unsafe {

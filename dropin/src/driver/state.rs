@@ -20,7 +20,9 @@ pub const BROKEN: u64 = 1 << 5;
 pub const TAINTED: u64 = 1 << 6;
 /// The system has no barrier for all threads, so each call must have its own.
 pub const FENCED: u64 = 1 << 7;
-pub const FLAGS: u64 = 0xFF;
+/// The process's exit has come so far that a plain driver would have shut down.
+pub const EXITING: u64 = 1 << 8;
+pub const FLAGS: u64 = 0x1FF;
 
 /// The bits above the flags count the times that threads had to bind their contexts again.
 static WORD: AtomicU64 = AtomicU64::new(UNPROTECTED);

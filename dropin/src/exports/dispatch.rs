@@ -2,7 +2,7 @@
 
 use crate::calls::call::{Call, FollowUp};
 use crate::driver::library::Behind;
-use crate::driver::state::{self, FORKED, UNPROTECTED};
+use crate::driver::state::{self, EXITING, FORKED, UNPROTECTED};
 use crate::driver::{Function, Outcome};
 use crate::fault::{deadline, health};
 use crate::gate::passage;
@@ -84,7 +84,7 @@ fn attempt(
         .flatten()
         .unwrap_or_else(|| handler(&mut call).err().map_or(Code::SUCCESS, |it| it.code));
     if code != Code::SUCCESS
-        && inside.flags & (FORKED | UNPROTECTED) == 0
+        && inside.flags & (EXITING | FORKED | UNPROTECTED) == 0
         && health::is_fault(code, row.function.name())
     {
         tracker::lock().notices.note_fault_seen(local.shared.number);
@@ -102,6 +102,7 @@ fn answer_in(flags: u64, needs: Needs, call: &Call, pass_on: &dyn Fn() -> Code) 
         }),
         Needs::Nothing => None,
         _ if flags & FORKED != 0 => Some(Code::NOT_INITIALIZED),
+        _ if flags & EXITING != 0 => Some(Code::DEINITIALIZED),
         Needs::Device => call.check_device().err().map(|failure| failure.code),
         Needs::Record | Needs::Query => None,
     }

@@ -15,24 +15,9 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Instant;
 
 static IS_OWED: AtomicBool = AtomicBool::new(false);
-static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 /// The report of a restart whose first context has yet to pass the canary.
 static UNPROVED: Lock<Option<Report>> = Lock::new(Rank::Reset);
-
-/// Takes the place of the driver's own exit handler, which is never run.
-pub fn watch_for_exit() {
-    extern "C" fn at_exit() {
-        IS_EXITING.store(true, SeqCst);
-    }
-    // SAFETY: the handler only stores to an atomic, and this library is never unloaded.
-    unsafe { libc::atexit(at_exit) };
-}
-
-/// Whether the exit has come so far that a plain driver would have shut down.
-pub fn is_exiting() -> bool {
-    IS_EXITING.load(SeqCst)
-}
 
 pub fn owe_restart() {
     IS_OWED.store(true, SeqCst);
@@ -50,7 +35,7 @@ pub fn forget() {
 
 /// Does the restart that is owed. The thread must not be inside the gate.
 pub fn restart(local: &Local) -> Result<(), Code> {
-    let Some(copy) = attempt::available(local).ok().filter(|_| !is_exiting()) else {
+    let Some(copy) = attempt::available(local).ok().filter(|_| !state::has(state::EXITING)) else {
         return Ok(());
     };
     let mut attempt = Attempt::new(copy, local, true);

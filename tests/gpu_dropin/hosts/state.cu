@@ -85,8 +85,17 @@ static void function_pointers() {
 
 __global__ void greet() { printf("hello\n"); }
 
-// A kernel's text is printed only by a wait or by the end of its context.
-static void exit_at_once() { greet<<<1, 1>>>(); }
+// It prints how the driver answers each exit handler. A kernel's text comes only with a wait.
+static void exit_at_once() {
+    const auto ask = [] {
+        int count = 0;
+        std::cout << cuDeviceGetCount(&count) << '\n';
+    };
+    OK(std::atexit(ask));
+    OK(cudaFree(nullptr));
+    OK(std::atexit(ask));
+    greet<<<1, 1>>>();
+}
 
 static void graphs() {
     auto *const out = allocate<int>(1);

@@ -20,7 +20,7 @@ mod variables;
 use support::harness::{Test, tests};
 
 pub const TESTS: &[Test] = tests![
-    recipes::an_exit_handler_that_releases_the_context_leaves_it_alone,
+    recipes::a_late_exit_handler_finds_that_the_driver_has_shut_down,
     recipes::destroy_then_create_works_and_libraries_stay,
     recipes::a_primary_reset_or_the_last_release_works,
     recipes::frees_and_destroys_succeed_after_a_fault_and_are_not_undone,

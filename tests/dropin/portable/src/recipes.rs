@@ -2,7 +2,6 @@
 
 use relight::dropin::Outcome;
 use relight::{Code, Context, Driver, Isolation, kernels};
-use std::time::Duration;
 use support::common::{LONG, assert_has, assert_works};
 use support::cuda::*;
 
@@ -162,13 +161,13 @@ pub fn relights_own_contexts_work_beside_the_programs() {
     [shared, private].iter().for_each(assert_works);
 }
 
-pub fn an_exit_handler_that_releases_the_context_leaves_it_alone() {
+pub fn a_late_exit_handler_finds_that_the_driver_has_shut_down() {
     extern "C" fn release() {
         let codes = [code!(cuDevicePrimaryCtxReset_v2(0)), code!(cuStreamQuery(0))];
         // SAFETY: it has no preconditions.
-        unsafe { libc::_exit(i32::from(codes != [0, 600])) };
+        unsafe { libc::_exit(i32::from(codes != [4, 4])) };
     }
     // SAFETY: the handler is a function of this program. Like the runtime's, it comes before `cuInit`.
     assert_eq!(unsafe { libc::atexit(release) }, 0);
-    Kit::in_primary().spin(0, Duration::from_secs(4));
+    Kit::in_primary().assert_works();
 }
