@@ -77,6 +77,9 @@ def main(relight: str, with_sanitizer: bool) -> None:
             for way, taken in zip(ways, times, strict=True):
                 show(size, way, taken, plain[size])
         if watched:
+            # An 80 GB GPU has no room for all five at the larger size.
+            for child in children:
+                child.communicate()
             for size in reversed(SIZES):
                 ask(watched, size, 1)
                 show(size, "compute-sanitizer", ask(watched, size, 1), plain[size])

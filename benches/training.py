@@ -161,7 +161,8 @@ def as_rank(folder: str) -> None:
         torch.cuda.synchronize()
         report("restart", [time.time() - torch.load(began)])
         dist.destroy_process_group()
-        return
+        # NCCL's monitor has found the last run's failure in the store, and would hold up the exit.
+        os._exit(0)
     step = training.transaction()
     step()
     if rank == 0:
