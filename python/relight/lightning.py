@@ -14,10 +14,9 @@ import torch
 import torch.distributed as dist
 
 from ._dropin import enable
-from ._errors import Error
 from ._guard import checked_timeout
 from .torch._outcome import FAULTS
-from .torch._skips import FORMAT, METRIC, Skips, check_format
+from .torch._skips import FORMAT, METRIC, Skips, check_format, check_trainer
 from .torch._transaction import Transaction
 
 __all__ = ["skip_faults"]
@@ -54,10 +53,10 @@ def skip_faults(
 def _add_callback(
     trainer: Any, package: str, skips: Skips, timeout: float | None, on_host: bool
 ) -> None:
-    if any(isinstance(it, _Skipper) for it in trainer.callbacks):
-        raise Error("skip_faults has this trainer already; call it once")
-    if "DeepSpeed" in type(trainer.strategy).__name__:
-        raise Error("skip_faults cannot restore DeepSpeed's state; use DDP or FSDP2")
+    check_trainer(
+        has_deepspeed="DeepSpeed" in type(trainer.strategy).__name__,
+        is_skipping=any(isinstance(it, _Skipper) for it in trainer.callbacks),
+    )
     trainer.callbacks.insert(0, _callback(package, skips, checked_timeout(timeout), on_host))
 
 

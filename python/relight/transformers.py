@@ -15,10 +15,10 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 from ._dropin import enable
-from ._errors import Error, KernelFault, KernelTimeout
+from ._errors import KernelFault, KernelTimeout
 from ._guard import checked_timeout
 from .torch._outcome import FAULTS
-from .torch._skips import FORMAT, METRIC, Skips, check_format
+from .torch._skips import FORMAT, METRIC, Skips, check_format, check_trainer
 from .torch._transaction import Transaction, wait_for_gpu
 
 __all__ = ["skip_faults"]
@@ -53,10 +53,10 @@ def skip_faults(
 def _check_is_supported(trainer: Any) -> None:
     if not hasattr(trainer, "_run_epoch") or not hasattr(trainer, "_init_training_state"):
         raise TypeError("skip_faults needs a transformers.Trainer, of a version such as 5.17")
-    if trainer.is_deepspeed_enabled:
-        raise Error("skip_faults cannot restore DeepSpeed's state; use DDP or FSDP2")
-    if any(isinstance(it, _Skipper) for it in trainer.callback_handler.callbacks):
-        raise Error("skip_faults has this trainer already; call it once")
+    check_trainer(
+        has_deepspeed=trainer.is_deepspeed_enabled,
+        is_skipping=any(isinstance(it, _Skipper) for it in trainer.callback_handler.callbacks),
+    )
 
 
 @dataclass

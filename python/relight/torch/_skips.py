@@ -44,6 +44,14 @@ class Skips:
         )
 
 
+def check_trainer(*, has_deepspeed: bool, is_skipping: bool) -> None:
+    """Refuses what `skip_faults` can do for no kind of trainer."""
+    if has_deepspeed:
+        raise Error("skip_faults cannot restore DeepSpeed's state; use DDP or FSDP2")
+    if is_skipping:
+        raise Error("skip_faults has this trainer already; call it once")
+
+
 def check_format(stored: object) -> None:
     if stored != FORMAT:
         raise Error(
