@@ -12,6 +12,7 @@ import os
 import sys
 import tempfile
 import time
+from datetime import timedelta
 
 import training
 
@@ -134,6 +135,27 @@ def during_a_recovery():
         assert loop.train(batches(3), loop.transaction(timeout=TIMEOUT)) == expected
     copy.give_back = give_back
     assert not loop.faults and bool(restored) == is_mine(-1)
+
+
+def freed_early():
+    """A rank that waits for a lost collective does not have to wait for the recovery too."""
+
+    def recover(run, flags):
+        if is_mine(1):
+            store.wait(["freed"], timedelta(seconds=TIMEOUT or 60))
+        return run(flags)
+
+    def settle(run, *arguments):
+        store.set("freed", "")
+        return run(*arguments)
+
+    store, expected = dist.group.WORLD.get_group_store(), Loop(ddp).train(batches(2))
+    loop = Loop(ddp)
+    if is_mine(1):
+        loop.once("forward", 1, fault_and_notice)
+    ranks = relight.torch._ranks.join()
+    with replaced(_recovery, "run", recover), replaced(ranks, "settle", settle):
+        assert loop.train(batches(2), loop.transaction(timeout=TIMEOUT)) == expected
 
 
 def communicators():
@@ -286,6 +308,7 @@ CASES = {
     "ddp-phases": lambda: every_phase(ddp),
     "fsdp-phases": lambda: every_phase(fsdp),
     "during-a-recovery": during_a_recovery,
+    "freed-early": freed_early,
     "communicators": communicators,
     "second-try": second_try,
     "other-exception": other_exception,

@@ -19,7 +19,7 @@ DEADLINE = {"RELIGHT_DEADLINE_MS": "3000"}
 BAD_BATCHES = "ddp", "fsdp"
 PHASES = "ddp-phases", "fsdp-phases", "during-a-recovery"
 SETTINGS = "ddp-views", "ddp-static", "fsdp-accumulated"
-OTHERS = "communicators", "second-try", "other-exception", "between-steps", "hang"
+OTHERS = "freed-early", "communicators", "second-try", "other-exception", "between-steps", "hang"
 TRAINERS = "hugging-face", "lightning"
 
 

@@ -1,4 +1,4 @@
-"""Transactions in one process. On a GPU this causes about 50 faults and 2 kills."""
+"""Transactions in one process. On a GPU this causes about 55 faults and 2 kills."""
 
 import collections
 import random
@@ -17,7 +17,7 @@ import torch
 import training
 from training import DEVICE, IS_REAL, Loop, digest, fault, loader
 
-from relight.torch import _copy, transaction
+from relight.torch import _copy, _gather, transaction
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/training/train.py"
 needs_gpu = pytest.mark.skipif(not IS_REAL, reason="it needs a GPU")
@@ -117,6 +117,66 @@ def test_a_stray_store_into_the_copy_is_never_trained_on(hits_weights, monkeypat
         with pytest.raises(relight.Error, match="cannot be restored.*stray store"):
             loop.train(loader(1), step)
     assert not loop.faults
+
+
+@pytest.mark.parametrize("odd_one", [None, "unaligned", "spaced", "conjugate"])
+def test_later_steps_restore_tensors_of_any_size_and_layout(odd_one):
+    @transaction(*small(), state := [])
+    def step(fails):
+        for tensor in state:
+            tensor.add_(1)
+        if fails:
+            raise KeyError("the step's own")
+
+    tile = _gather._TILE_BYTES
+    sizes = 1, 7, 15, 16, 17, 4099, tile - 1, tile, tile + 9, 3 * tile + 16
+    state += [torch.randint(200, (size,), dtype=torch.uint8, device=DEVICE) for size in sizes]
+    state += [torch.rand((), device=DEVICE), torch.rand(5, 7, device=DEVICE).T]
+    if odd_one == "conjugate":
+        state.append(torch.rand(3, dtype=torch.complex64, device=DEVICE).conj())
+    elif odd_one:
+        state.append(torch.rand(99, device=DEVICE)[1:] if odd_one == "unaligned" else state[5][::2])
+    for _ in range(3):
+        step(fails=False)
+        before = [it.clone() for it in state]
+        pytest.raises(KeyError, step, fails=True)
+        assert all(map(torch.equal, state, before))
+
+
+def test_state_that_is_offloaded_between_steps_is_copied_from_its_new_memory():
+    @transaction(*small(), state := torch.zeros(1 << 20, device=DEVICE))
+    def step(fails):
+        state.add_(1)
+        if fails:
+            raise KeyError("the step's own")
+
+    step(fails=False), step(fails=False)
+    state.untyped_storage().resize_(0)
+    in_its_place = torch.full_like(state, 7)
+    state.untyped_storage().resize_(state.nbytes)
+    state.fill_(3)
+    pytest.raises(KeyError, step, fails=True)
+    assert state.eq(3).all() and in_its_place.eq(7).all()
+
+
+@needs_gpu
+def test_a_stray_store_between_steps_does_not_spoil_the_next_copy(monkeypatch):
+    def run(gather, own=_gather.Gather.run):
+        gathers.add(gather)
+        return own(gather)
+
+    batches, gathers = [*loader(5)], set()
+    expected = Loop().train(batches)
+    monkeypatch.setattr(_gather.Gather, "run", run)
+    loop = Loop()
+    step = loop.transaction()
+    loop.train(batches[:4], step)
+    with pytest.raises(relight.KernelFault), relight.guard():
+        for gather in gathers:
+            gather._tiles_on_gpu.zero_(), gather._buffer.fill_(7)
+        fault()
+    loop.once("update", 4)
+    assert gathers and loop.train(batches[4:], step) == expected
 
 
 def test_a_compiled_step_is_undone():

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from .. import _regions
-from . import _forks
+from . import _pinned
+from ._gather import Gather, can_gather
 
 # Each chunk costs the host several calls in every step, during which the GPU is idle.
 _CHUNK_BYTES = 1 << 30
@@ -37,20 +38,28 @@ class _Chunk:
     on_host: Any = None
     # It is on the host, where a stray store into the buffer cannot change it too.
     checksum: Any = None
+    # The quick way to copy the same pieces again, and the buffer's sum if that way was taken.
+    gather: Gather | None = None
+    total: torch.Tensor | None = None
 
     def pieces(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [tensors[at] if rows is None else tensors[at][rows] for at, rows, _ in self.places]
 
     def attach(self, buffer: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
         self.buffer = buffer[: self.size]
-        self.checksum = _host_memory((), torch.int64, self.device)
+        self.checksum = _pinned.empty((), torch.int64, self.device)
         for piece, (_, _, offset) in zip(self.pieces(tensors), self.places, strict=True):
             # With equal strides, one kernel copies many tensors.
             like = piece if piece.is_contiguous() else torch.empty_like(piece, device="meta")
             words = self.buffer[offset : offset + piece.nbytes].view(piece.dtype)
             self.views.append(words.as_strided(piece.shape, like.stride()))
 
+    def plan(self, pieces: list[torch.Tensor]) -> None:
+        if self.on_host is None and all(map(can_gather, pieces, self.views)):
+            self.gather = Gather(pieces, [offset for _, _, offset in self.places], self.buffer)
+
     def take(self, pieces: list[torch.Tensor]) -> None:
+        self.gather = self.total = None
         if self.on_host is not None:
             self.buffer.zero_()
         torch._foreach_copy_(self.views, pieces)
@@ -60,7 +69,7 @@ class _Chunk:
 
     def queue_checksum(self) -> None:
         self.checksum.fill_(_NOT_TAKEN)
-        self.checksum.copy_(self._sum(), non_blocking=True)
+        self.checksum.copy_(self._sum() if self.total is None else self.total, non_blocking=True)
 
     def give_back(self, pieces: list[torch.Tensor]) -> bool:
         if self.on_host is not None:
@@ -91,6 +100,7 @@ class Copy:
         self._on_host = on_host
         self._shapes: list[object] = []
         self._chunks: list[_Chunk] = []
+        self._is_planned = False
 
     def take(self, tensors: Sequence[torch.Tensor]) -> None:
         """Queues the copying of dense tensors. The copy is good after `seal`."""
@@ -99,12 +109,20 @@ class Copy:
             self._shapes, self._chunks = [], []
             self._chunks = self._allocate(tensors)
             self._shapes = shapes
-        self.take_same(tensors)
-
-    def take_same(self, tensors: Sequence[torch.Tensor]) -> None:
-        """`take`, for the very tensors that it had last."""
+        self._is_planned = False
         for chunk in self._chunks:
             chunk.take(chunk.pieces(tensors))
+
+    def take_same(self, tensors: Sequence[torch.Tensor]) -> None:
+        """`take`, for the very tensors that it had last, at the same addresses."""
+        for chunk in self._chunks:
+            if not self._is_planned:
+                chunk.plan(chunk.pieces(tensors))
+            if chunk.gather:
+                chunk.total = chunk.gather.run()
+            else:
+                chunk.take(chunk.pieces(tensors))
+        self._is_planned = True
 
     def give_back(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Writes the values into `tensors`. Returns false if some are lost."""
@@ -144,7 +162,7 @@ def _with_buffers(tensors: Sequence[torch.Tensor], on_host: bool) -> list[_Chunk
             if chunk.device not in shared:
                 shared[chunk.device] = _zeros(chunk.size, chunk.device)
             chunk.attach(shared[chunk.device], tensors)
-            chunk.on_host = _host_memory((chunk.size,), torch.uint8, chunk.device)
+            chunk.on_host = _pinned.empty((chunk.size,), torch.uint8, chunk.device)
         else:
             chunk.attach(_zeros(chunk.size, chunk.device), tensors)
     return chunks
@@ -167,11 +185,6 @@ def _has_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def _zeros(size: int, device: torch.device) -> torch.Tensor:
     return torch.zeros(size, dtype=torch.uint8, device=device)
-
-
-def _host_memory(shape: tuple[int, ...], dtype: torch.dtype, source: torch.device) -> torch.Tensor:
-    _forks.spare_children()
-    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=source.type == "cuda")
 
 
 def _pack(tensors: Sequence[torch.Tensor], most_bytes: int) -> list[_Chunk]:

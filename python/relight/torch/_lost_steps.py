@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from .._errors import Error
-from . import _forks
+from . import _pinned
 from ._marker import Marker, is_capturing
 
 
@@ -53,7 +53,7 @@ def watch() -> None:
 
 def note_recovery() -> None:
     """Finds out what a recovery has cost each optimizer and scaler."""
-    _forks.spare_children()
+    _pinned.spare_children()
     if not _is_watching:
         _doubt_unwatched()
     for scaler in list(_scalers):

@@ -2,6 +2,8 @@
 
 import torch
 
+from . import _pinned
+
 
 class Marker:
     def __init__(self, device: torch.device) -> None:
@@ -17,6 +19,22 @@ class Marker:
 
     def reached(self) -> int:
         return int(self._cell.item())
+
+
+class HostMarker(Marker):
+    """The GPU copies each number to the host, where it can be read before the recovery."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._on_host = _pinned.empty((), self._cell.dtype, device).zero_()
+
+    def advance(self) -> int:
+        number = super().advance()
+        self._on_host.copy_(self._cell, non_blocking=True)
+        return number
+
+    def reached(self) -> int:
+        return int(self._on_host.item())
 
 
 def is_capturing() -> bool:

@@ -25,7 +25,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .._dropin import library
 from .._errors import Error
 from . import _groups
-from ._marker import Marker, is_capturing
+from ._marker import HostMarker, is_capturing
 
 _Mine = TypeVar("_Mine")
 _Decision = TypeVar("_Decision")
@@ -41,7 +41,6 @@ _FOREVER = timedelta(days=3650)
 @dataclass
 class _Attempt:
     number: int
-    has_failed: bool = False
     # For each value of the marker, the collectives that had ended when the GPU came to it.
     milestones: dict[int, dict[str, int]] = field(default_factory=dict)
     lost: set[str] = field(default_factory=set)
@@ -78,7 +77,7 @@ class Ranks:
         self._entered = threading.Condition()
         self._alarm = 0
         self._finished = _groups.counts()
-        self._marker = Marker(torch.device("cuda" if torch.cuda.is_initialized() else "cpu"))
+        self._marker = HostMarker(torch.device("cuda" if torch.cuda.is_initialized() else "cpu"))
         hook = torch._disable_dynamo(lambda *_: self._note_update())
         self._hook = register_optimizer_step_pre_hook(hook)
         self._listener = threading.Thread(target=self._listen, name="relight-ranks", daemon=True)
@@ -127,7 +126,11 @@ class Ranks:
 
     def raise_alarm(self) -> bool:
         """Tells all ranks that this one has failed. Returns whether it is the first."""
-        self._attempt.has_failed, number = True, self._attempt.number
+        number = self._attempt.number
+        if library().relight_health():
+            # The others are freed while this rank recovers. Their waiting kernels would slow that
+            # threefold, if they share its GPU.
+            self._leave_step(has_lost_work=True)
         if self._store.add(f"{number}/alarms", 1) > 1:
             return False
         keys = [f"{number}/verdict", *(f"bell/{rank}" for rank in range(self._size))]
@@ -139,19 +142,20 @@ class Ranks:
         self._attempt.is_out.set()
         return vote(self._store, self._attempt.number, self._size)
 
-    def settle(self, has_lost_work: bool, can_use_gpu: bool) -> set[str]:
+    def settle(self, has_lost_work: bool) -> set[str]:
         """Waits until no rank is in the step or in a collective. Returns the aborted backends."""
-        attempt = self._attempt
-        if has_lost_work:
-            finished = self._finished
-            if can_use_gpu:
-                with suppress(RuntimeError):
-                    finished = attempt.milestones.get(self._marker.reached(), finished)
-            attempt.lost = _beyond(_groups.counts(), finished)
-        attempt.is_out.set()
-        aborted, used = attempt.settled.result()
+        self._leave_step(has_lost_work)
+        aborted, used = self._attempt.settled.result()
         _groups.drain(aborted | used)
         return aborted
+
+    def _leave_step(self, has_lost_work: bool) -> None:
+        """Says that this rank will issue no more collectives, and which it has lost."""
+        attempt = self._attempt
+        if has_lost_work:
+            finished = attempt.milestones.get(self._marker.reached(), self._finished)
+            attempt.lost = _beyond(_groups.counts(), finished)
+        attempt.is_out.set()
 
     def rebuild(self, aborted: set[str]) -> None:
         store = dist.PrefixStore(f"{self._prefix}/{self._attempt.number}/groups", self._shared)
@@ -196,11 +200,7 @@ class Ranks:
         aborted: set[str] = set()
         began, turn, are_all_out = time.monotonic(), 0, False
         while not are_all_out:
-            # NCCL's watchdog ends the process if a peer aborts long before this rank does. So a
-            # rank that is recovering, and could not abort yet, holds up the round.
-            while not attempt.is_out.wait(_ROUND_SECONDS):
-                if not (attempt.has_failed and library().relight_health()):
-                    break
+            attempt.is_out.wait(_ROUND_SECONDS)
             waited, turn = time.monotonic() - began, turn + 1
             if waited > self._shared.timeout.total_seconds():
                 raise TimeoutError(f"a rank was still in the step after {waited:.0f} s")
@@ -209,6 +209,8 @@ class Ranks:
             mine = _Standing(is_out, waited > _PATIENCE_SECONDS, counts, attempt.lost, used)
             key = f"{attempt.number}/round/{turn}"
             are_all_out, broken, used = self._gather(self._listeners_store, key, mine, _judge)
+            # NCCL's watchdog ends the process if a peer aborts long before this rank does. An abort
+            # tells the watchdog first, so it may begin during a recovery, and end after it.
             _groups.abort(broken - aborted)
             aborted |= broken
         return aborted, used

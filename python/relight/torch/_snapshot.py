@@ -34,7 +34,10 @@ class _Values:
 
     def start(self) -> None:
         """Copies the last step's tensors, so that the GPU works while this step's are found."""
-        if self.memory:
+        if [*map(torch.Tensor.data_ptr, self.memory)] != self._addresses:
+            # A program that offloads its state gives the same storage other memory.
+            self.forget()
+        elif self.memory:
             self.copy.take_same(self.memory)
 
     def take(self, tensors: list[torch.Tensor]) -> None:

@@ -15,7 +15,7 @@ import torch
 from .._dropin import library
 from .._errors import Error, RecoveryError
 from .._guard import checked_timeout, guard
-from . import _forks, _inventory, _lost_steps, _outcome, _parallel, _ranks
+from . import _inventory, _lost_steps, _outcome, _parallel, _pinned, _ranks
 from ._outcome import FAULTS, Account, Decision, Next
 from ._snapshot import Snapshot
 
@@ -213,7 +213,7 @@ class Transaction:
         wish = self._wish(error, is_retry)
         if isinstance(error, FAULTS) or wish is Next.RETRY_ON_HOST:
             _free_activations(error)
-        _forks.spare_children()
+        _pinned.spare_children()
         if self._ranks and not self._has_snapshot and wish is not Next.STOP:
             # This rank's DDP modules are reset with those of the others.
             self._snapshot.find(self.subjects)
@@ -223,7 +223,7 @@ class Transaction:
         aborted: set[str] = set()
         if ranks:
             has_lost_work = isinstance(error, (*FAULTS, RecoveryError, KeyboardInterrupt))
-            aborted = ranks.settle(has_lost_work, can_use_gpu=wish is not Next.STOP)
+            aborted = ranks.settle(has_lost_work)
         if wish is not Next.STOP and self._has_snapshot and (problem := self._restore()):
             wish, text = Next.STOP, f"{problem}, after {text}"
         is_leaving = not isinstance(error, Exception | None)

@@ -1,8 +1,16 @@
-"""Keeps a data loader's workers from freeing their parent's pinned memory."""
+"""Pinned memory, and keeping a data loader's workers from freeing that of their parent."""
 
 import functools
 import gc
 import os
+
+import torch
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, source: torch.device) -> torch.Tensor:
+    """Host memory that `source` can copy to without a wait."""
+    spare_children()
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=source.type == "cuda")
 
 
 @functools.cache
