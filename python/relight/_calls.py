@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from . import _attempts, _block, _interrupt, _own_work
+from . import _attempts, _block, _interrupt, _own_work, _stale
 from ._attempts import Attempt, Guilt, Settings
 from ._block import Block
 from ._callers import Caller
@@ -159,6 +159,9 @@ class Call:
         is_fault = isinstance(error, KernelFault | KernelTimeout)
         if self._inputs.are_spoilt:
             return Outcome(error=self._inputs.error())
+        if not recovery and _stale.is_worth_repeating(error):
+            attempt.discard()
+            return None
         if not recovery:
             return Outcome(attempt.value, error)
         guilt = attempt.guilt()

@@ -8,7 +8,7 @@ import functools
 import time
 from typing import Any, TypeVar
 
-from . import _block, _calls, _engine, _own_work, _turns
+from . import _block, _calls, _engine, _own_work, _stale, _turns
 from ._attempts import Attempt, Settings
 from ._block import Block
 from ._callers import Caller, complete
@@ -89,6 +89,11 @@ class _Isolation:
                     raise
                 self._is_sound = False
                 suspicion = Suspicion(fault.report, time.monotonic() - start)
+            except RuntimeError as error:
+                if not _stale.is_worth_repeating(error):
+                    raise
+                self._is_sound = False
+                return True
             self._find_the_guilty(suspicion)
         except RecoveryError:
             breaker.trip("a recovery did not work")
@@ -155,6 +160,9 @@ class _Isolation:
             return
         if not self._engine.has_room_for(request, _PROOF):
             self._start_afresh(self._latest_recovery)
+        # An attempt that fails midway leaves the engine with half a step.
+        self._is_sound = False
         while sent is not None and sent < before + _PROOF and self._engine.step_alone(request):
             attempt.restart_clock()
             sent = self._engine.tokens_sent(request)
+        self._is_sound = True

@@ -113,6 +113,20 @@ def test_a_fault_that_no_request_repeats_fails_none(is_elsewhere):
     assert served.run(PROMPTS) == (served.expected, [None] * 5)
 
 
+@pytest.mark.parametrize("later", [1, 2, 12])
+def test_an_error_that_a_library_repeats_after_the_recovery_fails_none(later):
+    def before_step(*_):
+        steps.append(None)
+        if len(steps) == 4:
+            served.store_wildly()
+        elif len(steps) == 4 + later:
+            raise RuntimeError("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED_CUDART")
+
+    served, steps = Served(), []
+    served.before_step = before_step
+    assert served.run(PROMPTS) == (served.expected, [None] * 5)
+
+
 def test_what_is_no_manager_is_refused():
     pytest.raises(TypeError, relight.continuous_batching.isolate, object()).match("init_continuous")
 

@@ -13,6 +13,7 @@
 //! - `memory`, `pools`, `virtual_memory`, `multicast` and `pointers` serve memory, and `ipc` shares it.
 //! - `events` follows events, and `queueing` is what all queued work goes through.
 //! - `launches`, `arrays` and `copies` say what each kind of work does.
+//! - `cudnn` keeps that library from remembering a fault.
 //! - `contexts` makes and ends contexts.
 
 #[allow(unsafe_code)]
@@ -26,6 +27,7 @@ pub mod code;
 pub mod contexts;
 #[allow(unsafe_code)]
 pub mod copies;
+pub mod cudnn;
 pub mod current;
 #[allow(unsafe_code)]
 pub mod events;

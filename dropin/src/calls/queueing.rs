@@ -73,6 +73,11 @@ pub fn queue_by(
     Ok(Some(ticket))
 }
 
+/// Notes work that a driver with a fault was never given.
+pub fn note_lost(call: &Call, effect: &Effect<'_>) -> Outcome {
+    pass_on(call, effect, true, || Ok(())).map(drop)
+}
+
 #[inline(always)]
 fn pass_on(
     call: &Call,

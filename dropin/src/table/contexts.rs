@@ -131,8 +131,8 @@ macro_rules! context_rows {
                 => code::find_by_name(call, found, library, name, Kind::Kernel, real);
             Device cuModuleGetFunction: (found: Out<CUfunction>, module: CUmodule, name: In<c_char>)
                 => code::find_by_name(call, found, module, name, Kind::Function, real);
-            Device cuKernelGetFunction: (found: Out<CUfunction>, kernel: CUkernel)
-                => code::find_from(call, found, kernel, Kind::Function, real);
+            Record cuKernelGetFunction: (found: Out<CUfunction>, kernel: CUkernel)
+                => cudnn::find_function(call, found, kernel, real);
             Device cuFuncGetModule: (found: Out<CUmodule>, function: CUfunction)
                 => code::find_from(call, found, function, Kind::Module, real);
             Device cuLibraryGetModule: (found: Out<CUmodule>, library: CUlibrary)

@@ -113,11 +113,12 @@ macro_rules! work_rows {
                 => launches::shaped(call, stream, kernel, Passed { list, extra: In::NULL }, &||
                     Some(relight::dropin::Shape::new([grid_x, grid_y, grid_z],
                         [block_x, block_y, block_z], shared_bytes).cooperatively()));
-            Device cuLaunchKernelEx cuLaunchKernelEx_ptsz:
+            Record cuLaunchKernelEx cuLaunchKernelEx_ptsz:
                 (config: In<CUlaunchConfig>, kernel: CUfunction, list: In<Pointer>,
                     extra: In<Pointer>)
-                => launches::shaped(call, config.read()?.hStream as usize, kernel, Passed { list,
-                    extra }, &|| Some(launches::shape_of(&config.read().ok()?)));
+                => cudnn::launch(call, config, || launches::shaped(call,
+                    config.read()?.hStream as usize, kernel, Passed { list, extra },
+                    &|| Some(launches::shape_of(&config.read().ok()?))));
             Device cuLaunch: (kernel: CUfunction)
                 => launches::kernel(call, 0, kernel, Passed::UNSEEN);
             Device cuLaunchGrid: (kernel: CUfunction, width: i32, height: i32)

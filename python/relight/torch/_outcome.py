@@ -12,6 +12,7 @@ FAULTS = KernelFault, KernelTimeout
 class Next(enum.Enum):
     RETRY = "try again, in precise mode"
     RETRY_ON_HOST = "try again, with the copy out of the GPU's way"
+    REPEAT = "try again, since a library may have failed for a fault that is over"
     RAISE = "raise the failure"
     STOP = "refuse to go on"
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from .. import _stale
 from .._dropin import library
 from .._errors import Error, RecoveryError
 from .._guard import checked_timeout, guard
@@ -211,7 +212,7 @@ class Transaction:
             # A guard within the step takes the step's own work for earlier work.
             error.earlier = False
         wish = self._wish(error, is_retry)
-        if isinstance(error, FAULTS) or wish is Next.RETRY_ON_HOST:
+        if isinstance(error, FAULTS) or wish in (Next.RETRY_ON_HOST, Next.REPEAT):
             _free_activations(error)
         _pinned.spare_children()
         if self._ranks and not self._has_snapshot and wish is not Next.STOP:
@@ -254,7 +255,7 @@ class Transaction:
             return Next.RETRY
         if isinstance(error, torch.OutOfMemoryError) and self._snapshot.is_on_gpu():
             return Next.RETRY_ON_HOST
-        return Next.RAISE
+        return Next.REPEAT if _stale.is_worth_repeating(error) else Next.RAISE
 
     def _restore(self) -> str | None:
         """Returns what went wrong, if anything did."""
