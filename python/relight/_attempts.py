@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from . import _block, _interrupt, _own_work
+from . import _block, _interrupt, _own_work, _stale
 from ._block import Block
 from ._callers import Caller
 from ._errors import KernelFault, KernelTimeout, RecoveryError
@@ -60,6 +60,7 @@ class Attempt:
         # Whether the work returned as usual after a recovery, as if it had caught the fault.
         self._has_outlived_fault = False
         self.seconds = 0.0
+        self.notices_before = _stale.notices()
         self.value: Any = None
         self.error: Exception | None = None
         # A recovery that came during the attempt, even if a guard within it caught the fault.

@@ -159,7 +159,7 @@ class Call:
         is_fault = isinstance(error, KernelFault | KernelTimeout)
         if self._inputs.are_spoilt:
             return Outcome(error=self._inputs.error())
-        if not recovery and _stale.is_worth_repeating(error):
+        if not recovery and _stale.is_worth_repeating(error, attempt.notices_before):
             attempt.discard()
             return None
         if not recovery:

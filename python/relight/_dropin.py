@@ -22,6 +22,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "relight_guard_has_killed": (c_bool, c_uint64),
     "relight_guard_close": (c_bool, c_uint64),
     "relight_guard_wait": (c_uint,),
+    "relight_guard_notices": (c_uint64,),
     "relight_guard_recover": (c_uint, c_uint),
     "relight_guard_digest": (c_uint, c_void_p, c_size_t),
     "relight_guard_listen": (None,),
@@ -43,6 +44,7 @@ _BRIEF = (
     "relight_guard_open",
     "relight_guard_has_killed",
     "relight_guard_close",
+    "relight_guard_notices",
     "relight_guard_isolate",
     "relight_guard_has_used_spoilt",
 )

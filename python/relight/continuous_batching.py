@@ -80,7 +80,7 @@ class _Isolation:
         if not self._is_attached or self._engine.processor is not processor:
             self._engine = Engine(self._manager, processor, self._check_results)
             self._is_attached, self._is_sound = True, _block.latest_recovery is None
-        start = time.monotonic()
+        start, notices = time.monotonic(), _stale.notices()
         try:
             try:
                 return self._step_beside_others(processor, bootstrapping)
@@ -90,7 +90,7 @@ class _Isolation:
                 self._is_sound = False
                 suspicion = Suspicion(fault.report, time.monotonic() - start)
             except RuntimeError as error:
-                if not _stale.is_worth_repeating(error):
+                if not _stale.is_worth_repeating(error, notices):
                     raise
                 self._is_sound = False
                 return True

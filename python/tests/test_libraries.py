@@ -97,6 +97,24 @@ def test_an_error_from_before_the_recovery_costs_nothing(repeatable):
         call(giving(*[LEFT_OVER] * 20))
 
 
+@pytest.mark.parametrize("repeatable", [relight.isolated(), transaction])
+def test_a_notice_of_lost_work_is_not_taken_for_an_old_error(repeatable):
+    @repeatable
+    def call():
+        try:
+            return helper.submit(array.read).result()
+        except gpu.CudaError as error:
+            raise RuntimeError(f"CUDA error: {error}") from None
+
+    array = gpu.Array([0])
+    with ThreadPoolExecutor(1) as helper:
+        helper.submit(array.put, 0, 7).result()
+        fault_and_notice()
+        relight.recover()
+        with pytest.raises(RuntimeError, match="700|lost"):
+            call()
+
+
 @pytest.mark.parametrize("kind", ["convolution", "attention", "product", "fft"])
 def test_a_library_works_at_once_after_meeting_a_fault(kind):
     if gpu.is_simulated():

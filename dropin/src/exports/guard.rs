@@ -13,6 +13,7 @@ use crate::work::notices::Question;
 use crate::work::tracker;
 use relight::Code;
 use std::ffi::c_uint;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// Goes up with each change to these functions. The package uses no library with another.
@@ -68,6 +69,12 @@ extern "C" fn relight_guard_wait() -> Code {
         tracker::lock().notices.note_fault_seen(local.shared.number);
         Err(fault.code.into())
     })
+}
+
+/// How often a thread has been told of lost work.
+#[unsafe(no_mangle)]
+extern "C" fn relight_guard_notices() -> u64 {
+    tracker::TOLD.load(Relaxed)
 }
 
 /// `relight_recover_with`, without the line on standard error.

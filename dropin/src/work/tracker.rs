@@ -11,7 +11,10 @@ use crate::gate::threads::{self, Local};
 use crate::locks::{Guard, Lock, Rank};
 use relight::Code;
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// How often a thread has been told of lost work.
+pub static TOLD: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Default)]
 pub struct Tracker {
@@ -48,6 +51,7 @@ pub fn tell(local: &Local, question: Question<'_>) -> Outcome {
     match found.filter(|_| !(is_about_event && frameworks::is_bookkeeper(&local.shared))) {
         Some(loss) => {
             lock().notices.inform(local.shared.number, loss);
+            TOLD.fetch_add(1, Relaxed);
             Err(loss.code.into())
         }
         None => Ok(()),

@@ -97,7 +97,7 @@ class Transaction:
         self._snapshot = Snapshot(on_host)
         self._ranks: _ranks.Ranks | None = None
         self._guards, self._hooks = ExitStack(), ExitStack()
-        self._has_snapshot = False
+        self._has_snapshot, self._notices = False, 0
         self._refusal: str | None = None
         self.is_open = False
         self.is_retry = False
@@ -130,7 +130,7 @@ class Transaction:
         self._check_is_usable()
         self._ranks = None if self._is_alone else _ranks.join()
         self.is_open = _thread.is_in_step = True
-        self._has_snapshot, self.part = False, None
+        self._has_snapshot, self.part, self._notices = False, None, _stale.notices()
         if self._ranks:
             self._ranks.enter()
         self._guards.enter_context(guard(precise=self.is_retry))
@@ -255,7 +255,7 @@ class Transaction:
             return Next.RETRY
         if isinstance(error, torch.OutOfMemoryError) and self._snapshot.is_on_gpu():
             return Next.RETRY_ON_HOST
-        return Next.REPEAT if _stale.is_worth_repeating(error) else Next.RAISE
+        return Next.REPEAT if _stale.is_worth_repeating(error, self._notices) else Next.RAISE
 
     def _restore(self) -> str | None:
         """Returns what went wrong, if anything did."""
