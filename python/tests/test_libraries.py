@@ -1,4 +1,4 @@
-"""Libraries that a fault has interrupted. On a GPU this causes about 15 faults."""
+"""Libraries that a fault has interrupted. On a GPU this causes about 12 faults."""
 
 import contextlib
 import ctypes
@@ -139,3 +139,24 @@ def test_a_library_works_at_once_after_meeting_a_fault(kind):
         assert torch.equal(operation(), expected)
     # With this layout, cuDNN reads the last error.
     assert functional.conv2d(rows, weights.contiguous()).isfinite().all()
+
+
+def test_a_kernel_whose_first_launch_meets_a_fault_works_after_the_recovery(python):
+    if gpu.is_simulated():
+        pytest.skip("it needs a GPU")
+    pytest.importorskip("torch")
+    program = """
+        import contextlib, gpu, relight
+        relight.enable()
+        import torch
+        ones = torch.ones(4, device="cuda")
+        # The runtime has loaded the code of the first, but has not looked up its kernel.
+        for first_use in lambda: torch.ones(4, device="cuda", dtype=torch.int8), ones.cos:
+            with contextlib.suppress(relight.KernelFault), relight.guard():
+                gpu.fault()
+                with contextlib.suppress(gpu.CudaError):
+                    gpu.synchronize()
+                first_use()
+            print(len(first_use().tolist()))
+    """
+    assert python(program).split() == ["4", "4"]

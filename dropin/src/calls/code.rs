@@ -9,6 +9,7 @@ use crate::carried::variables::groups::{self, Load};
 use crate::driver::types::*;
 use crate::driver::{Function, Outcome, api, state};
 use crate::fault::suspects;
+use relight_sys::restart::heap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Weak};
@@ -98,7 +99,7 @@ fn load_library_data(
 }
 
 /// # Safety
-/// The driver must have accepted all of these.
+/// These must be a load's arguments. The driver must have accepted an image that is not preserved.
 unsafe fn library_recipe(
     image: Pointer,
     for_compiler: Options,
@@ -116,6 +117,10 @@ unsafe fn library_recipe(
     }))
 }
 
+/// The runtime loads each library as one of its kernels is first launched, and never tries again.
+/// So this works after a fault too. A handle is promised only for an image that the caller keeps,
+/// as the runtime does, since no other is safe to copy before the driver has checked it.
+///
 /// # Safety
 /// The image and the options must be the call's.
 pub unsafe fn load_library(
@@ -123,11 +128,16 @@ pub unsafe fn load_library(
     made: Out<CUlibrary>,
     image: Pointer,
     for_compiler: Options,
-    own: Options,
+    mut own: Options,
 ) -> Outcome {
+    if !api::loads_lazily() {
+        call.check_device()?;
+    }
     loading(call, made, Kind::Library, || {
-        // SAFETY: passed on to the caller, and the driver has just accepted them.
-        call.forward().map(|()| unsafe { library_recipe(image, for_compiler, own) })
+        let can_promise = |is_known| is_known && own.preserves_image() && api::loads_lazily();
+        objects::forward_or_promise(call, made, || call.forward_despite_fault(), can_promise)?;
+        // SAFETY: passed on to the caller. The driver has accepted the image, or it is not read.
+        Ok(unsafe { library_recipe(image, for_compiler, own) })
     })
 }
 
@@ -214,7 +224,8 @@ fn set_name(id: Option<record::Id>, name: impl FnOnce(&record::Record) -> Option
     }
 }
 
-/// A call that finds a kernel or a function by its name.
+/// A call that finds a kernel or a function by its name. The runtime does that once for each kernel,
+/// so even a driver with a fault is asked, unless the library is only promised.
 ///
 /// # Safety
 /// The name must be the call's.
@@ -226,7 +237,10 @@ pub unsafe fn find_by_name(
     kind: Kind,
     find: impl Fn(Out<usize>, usize, In<c_char>) -> Outcome + Send + Sync + 'static,
 ) -> Outcome {
-    call.forward()?;
+    match state::is_down() && heap::is_aside(parent) {
+        true => call.forward(),
+        false => call.forward_despite_fault(),
+    }?;
     // SAFETY: the driver has just read it.
     let name = unsafe { name.text() };
     let id = objects::note_found(call, found.read()?, kind, life_of(kind), || {

@@ -5,7 +5,7 @@ use super::state::{self, CUT, FAULTED};
 use super::types::*;
 use relight::Code;
 use relight_sys::restart::heap::{self, Tag};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 /// The driver's function for each entry point, or zero.
 static ADDRESSES: [AtomicUsize; Function::COUNT + SPARE_ENTRIES] =
@@ -125,11 +125,15 @@ pub fn attribute(which: u32, device: CUdevice) -> i32 {
 }
 
 /// Whether a library's code waits for its first use in a context. Otherwise every context loads
-/// every library at once.
+/// every library at once. After a fault, this is what the driver last said.
 pub fn loads_lazily() -> bool {
+    static IS_LAZY: AtomicBool = AtomicBool::new(false);
     let mut mode = 0u32;
     // SAFETY: the pointer is to a live value.
-    unsafe { cu!(cuModuleGetLoadingMode(&mut mode)) }.is_ok() && mode == CU_MODULE_LAZY_LOADING
+    if unsafe { cu!(cuModuleGetLoadingMode(&mut mode)) }.is_ok() {
+        IS_LAZY.store(mode == CU_MODULE_LAZY_LOADING, Relaxed);
+    }
+    IS_LAZY.load(Relaxed)
 }
 
 /// What the driver says of `address` for each of `which`. Where nothing is, that is zeros.

@@ -100,7 +100,7 @@ macro_rules! context_rows {
                 => streams::get_priority_range(call, least, greatest);
 
             // Libraries and modules.
-            Device cuLibraryLoadData:
+            Record cuLibraryLoadData:
                 (made: Out<CUlibrary>, image: Pointer, compiler_names: In<u32>,
                     compiler_values: In<Pointer>, compiler_count: u32, names: In<u32>,
                     values: In<Pointer>, count: u32)
@@ -127,7 +127,7 @@ macro_rules! context_rows {
             Record cuModuleGetLoadingMode: (mode: Out<u32>) => call.forward_to_host();
 
             // Their parts.
-            Device cuLibraryGetKernel: (found: Out<CUkernel>, library: CUlibrary, name: In<c_char>)
+            Record cuLibraryGetKernel: (found: Out<CUkernel>, library: CUlibrary, name: In<c_char>)
                 => code::find_by_name(call, found, library, name, Kind::Kernel, real);
             Device cuModuleGetFunction: (found: Out<CUfunction>, module: CUmodule, name: In<c_char>)
                 => code::find_by_name(call, found, module, name, Kind::Function, real);

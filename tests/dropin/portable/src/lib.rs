@@ -25,6 +25,7 @@ pub const TESTS: &[Test] = tests![
     recipes::a_primary_reset_or_the_last_release_works,
     recipes::frees_and_destroys_succeed_after_a_fault_and_are_not_undone,
     recipes::bookkeeping_works_after_a_fault_and_what_it_made_is_there_after_the_recovery,
+    recipes::a_library_that_is_loaded_as_the_runtime_does_after_a_fault_works_after_the_recovery,
     recipes::another_context_keeps_its_fault_through_a_reset_until_it_is_recovered,
     recipes::a_wait_past_the_deadline_gives_702_and_the_recipes_go_on,
     recipes::plain_memory_keeps_resets_working_and_a_recovery_says_why_it_refuses,

@@ -90,6 +90,32 @@ pub fn bookkeeping_works_after_a_fault_and_what_it_made_is_there_after_the_recov
     }
 }
 
+pub fn a_library_that_is_loaded_as_the_runtime_does_after_a_fault_works_after_the_recovery() {
+    const BINARY_IS_PRESERVED: u32 = 1;
+    let (_, kit, code) = (primary(), Kit::new(), image(kernels::WORK));
+    let load = || {
+        let (names, values) = (&BINARY_IS_PRESERVED, &1usize);
+        made!(cuLibraryLoadData(&*code, 0, 0, 0, names, values, 1))
+    };
+    load();
+    for (is_killed, value) in [(false, 5), (true, 6)] {
+        if is_killed {
+            drop_in().kill().unwrap()
+        } else {
+            kit.fault()
+        }
+        let library = load();
+        let mut early = 0usize;
+        let code = code!(cuLibraryGetKernel(&mut early, library, c"work_put"));
+        assert!([0, 700, 702].contains(&code), "the look-up gave {code}");
+        recover();
+        let put = made!(cuLibraryGetKernel(library, c"work_put"));
+        assert!(code != 0 || early == put);
+        launch(put, 0, &[kit.cell, value]);
+        assert_eq!(read(kit.cell), value);
+    }
+}
+
 pub fn another_context_keeps_its_fault_through_a_reset_until_it_is_recovered() {
     let (other, kept) = (primary(), Kit::new());
     write(kept.cell, 41);
