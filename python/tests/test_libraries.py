@@ -1,11 +1,11 @@
-"""Libraries that a fault has interrupted. On a GPU this causes about 12 faults."""
+"""Libraries that a fault has interrupted. On a GPU this causes about 15 faults."""
 
 import contextlib
 import ctypes
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_uint64, c_void_p
+from ctypes import c_uint64, c_void_p
 
 import gpu
 import pytest
@@ -55,20 +55,6 @@ def test_only_cudnn_can_launch_after_a_fault_and_its_work_is_lost(launch_from):
         with pytest.raises(gpu.CudaError, match="700"):
             thread.submit(array.read).result()
     assert array.read() == [1]
-
-
-def test_a_function_that_was_found_before_a_fault_is_found_after_it():
-    image = (gpu.PTX / "work.ptx").read_bytes()
-    library = gpu.make("cuLibraryLoadData", image, None, None, 0, None, None, 0)
-    found, other = (
-        gpu.make("cuLibraryGetKernel", library, it) for it in (b"work_put", b"work_count")
-    )
-    function = gpu.make("cuKernelGetFunction", found)
-    fault_and_notice()
-    assert gpu.make("cuKernelGetFunction", found).value == function.value
-    assert gpu.driver().cuKernelGetFunction(byref(c_void_p()), other) == 700
-    relight.recover()
-    gpu.call("cuLibraryUnload", library)
 
 
 def transaction(function):
@@ -141,22 +127,31 @@ def test_a_library_works_at_once_after_meeting_a_fault(kind):
     assert functional.conv2d(rows, weights.contiguous()).isfinite().all()
 
 
-def test_a_kernel_whose_first_launch_meets_a_fault_works_after_the_recovery(python):
+@pytest.mark.parametrize("stop", ["gpu.fault()", "gpu.call('relight_kill')"])
+def test_an_operation_whose_first_use_meets_a_fault_works_after_the_recovery(python, stop):
     if gpu.is_simulated():
         pytest.skip("it needs a GPU")
     pytest.importorskip("torch")
-    program = """
+    program = f"""
         import contextlib, gpu, relight
         relight.enable()
         import torch
-        ones = torch.ones(4, device="cuda")
-        # The runtime has loaded the code of the first, but has not looked up its kernel.
-        for first_use in lambda: torch.ones(4, device="cuda", dtype=torch.int8), ones.cos:
-            with contextlib.suppress(relight.KernelFault), relight.guard():
-                gpu.fault()
+        ones = torch.ones(64, 64, device="cuda")
+        first_uses = (
+            # The runtime has loaded the code of the first, but has not looked up its kernel.
+            lambda: torch.ones(64, 64, device="cuda", dtype=torch.int8),
+            ones.cos,
+            # CUB asks once for its version of PTX.
+            lambda: ones.view(-1).cumsum(0),
+            lambda: ones @ ones,
+            lambda: torch.conv2d(ones[None, None], ones[None, None, :1, :1]),
+        )
+        for first_use in first_uses:
+            with contextlib.suppress(relight.KernelFault, relight.KernelTimeout), relight.guard():
+                {stop}
                 with contextlib.suppress(gpu.CudaError):
                     gpu.synchronize()
                 first_use()
-            print(len(first_use().tolist()))
+            print(round(first_use().max().item(), 2))
     """
-    assert python(program).split() == ["4", "4"]
+    assert python(program).split() == ["1", "0.54", "4096.0", "64.0", "1.0"]

@@ -53,6 +53,17 @@ def test_bad_batches_leave_no_trace(options):
     assert len(loop.faults) == 2 and all(it.culprit for it in loop.faults)
 
 
+@needs_gpu
+def test_a_bad_batch_that_meets_the_libraries_first_calls_leaves_no_trace(python):
+    program = """
+        from training import Loop, loader
+        loop = Loop()
+        trained = loop.train(loader(3, bad=[0]), loop.transaction())
+        print(trained == Loop().train(loader(3)), len(loop.faults))
+    """
+    assert python(program).split() == ["True", "1"]
+
+
 def test_a_passing_fault_costs_nothing_in_any_phase(caplog):
     expected = Loop().train(loader(6))
     loop = Loop()

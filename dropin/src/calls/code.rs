@@ -1,4 +1,4 @@
-//! Libraries and modules, and their kernels, functions and variables.
+//! Loading and unloading libraries and modules.
 
 use super::call::Call;
 use super::images::{self, Copying, Image, Listed, Options};
@@ -9,7 +9,6 @@ use crate::carried::variables::groups::{self, Load};
 use crate::driver::types::*;
 use crate::driver::{Function, Outcome, api, state};
 use crate::fault::suspects;
-use relight_sys::restart::heap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Weak};
@@ -99,7 +98,7 @@ fn load_library_data(
 }
 
 /// # Safety
-/// These must be a load's arguments. The driver must have accepted an image that is not preserved.
+/// The driver must have accepted all of these.
 unsafe fn library_recipe(
     image: Pointer,
     for_compiler: Options,
@@ -118,8 +117,7 @@ unsafe fn library_recipe(
 }
 
 /// The runtime loads each library as one of its kernels is first launched, and never tries again.
-/// So this works after a fault too. A handle is promised only for an image that the caller keeps,
-/// as the runtime does, since no other is safe to copy before the driver has checked it.
+/// So this works after a fault too, unless the library would be loaded into every context at once.
 ///
 /// # Safety
 /// The image and the options must be the call's.
@@ -128,15 +126,14 @@ pub unsafe fn load_library(
     made: Out<CUlibrary>,
     image: Pointer,
     for_compiler: Options,
-    mut own: Options,
+    own: Options,
 ) -> Outcome {
     if !api::loads_lazily() {
         call.check_device()?;
     }
     loading(call, made, Kind::Library, || {
-        let can_promise = |is_known| is_known && own.preserves_image() && api::loads_lazily();
-        objects::forward_or_promise(call, made, || call.forward_despite_fault(), can_promise)?;
-        // SAFETY: passed on to the caller. The driver has accepted the image, or it is not read.
+        call.forward_to_host()?;
+        // SAFETY: passed on to the caller, and the driver has just accepted them.
         Ok(unsafe { library_recipe(image, for_compiler, own) })
     })
 }
@@ -210,117 +207,4 @@ pub fn unload(call: &Call, handle: usize) -> Outcome {
         true => unload(&|| Ok(())),
         false => Err(failure),
     })
-}
-
-fn life_of(kind: Kind) -> Life {
-    if matches!(kind, Kind::Library | Kind::Kernel) { Life::Process } else { Life::Context }
-}
-
-fn set_name(id: Option<record::Id>, name: impl FnOnce(&record::Record) -> Option<String>) {
-    if let Some(id) = id {
-        let mut record = record::lock();
-        let name = name(&record);
-        record.entries.entry(id).and_modify(|entry| entry.name = name);
-    }
-}
-
-/// A call that finds a kernel or a function by its name. The runtime does that once for each kernel,
-/// so even a driver with a fault is asked, unless the library is only promised.
-///
-/// # Safety
-/// The name must be the call's.
-pub unsafe fn find_by_name(
-    call: &Call,
-    found: Out<usize>,
-    parent: usize,
-    name: In<c_char>,
-    kind: Kind,
-    find: impl Fn(Out<usize>, usize, In<c_char>) -> Outcome + Send + Sync + 'static,
-) -> Outcome {
-    match state::is_down() && heap::is_aside(parent) {
-        true => call.forward(),
-        false => call.forward_despite_fault(),
-    }?;
-    // SAFETY: the driver has just read it.
-    let name = unsafe { name.text() };
-    let id = objects::note_found(call, found.read()?, kind, life_of(kind), || {
-        let name = name.to_owned();
-        call.recipe(parent, move |found, parent| find(found, parent, name.as_c_str().pass()))
-    });
-    set_name(id, |_| Some(name.to_string_lossy().into()));
-    Ok(())
-}
-
-/// A call that finds one object from another.
-pub fn find_from(
-    call: &Call,
-    found: Out<usize>,
-    parent: usize,
-    kind: Kind,
-    find: impl record::Remake,
-) -> Outcome {
-    if life_of(kind) == Life::Context {
-        code::load_into(call.context(), parent);
-    }
-    call.forward()?;
-    let id =
-        objects::note_found(call, found.read()?, kind, life_of(kind), || call.recipe(parent, find));
-    set_name(id.filter(|_| kind == Kind::Function), |record| {
-        record.get(Key::Handle(parent))?.name.clone()
-    });
-    Ok(())
-}
-
-/// A call that lists the kernels of a library, or the functions of a module.
-pub fn enumerate(
-    call: &Call,
-    list: Out<usize>,
-    room: u32,
-    parent: usize,
-    life: Life,
-    enumerate: impl Fn(Out<usize>, u32, usize) -> Outcome + Send + Sync + 'static,
-) -> Outcome {
-    call.forward()?;
-    let mut count = 0u32;
-    // SAFETY: the pointer is to a live value, and the driver has filled this much of the list.
-    let handles = unsafe {
-        match life {
-            Life::Process => cu!(cuLibraryGetKernelCount(&mut count, parent)),
-            Life::Context => cu!(cuModuleGetFunctionCount(&mut count, parent)),
-        }?;
-        list.list(count.min(room) as usize)
-    };
-    let (count, context, mut record) = (handles.len() as u32, call.owner(life), record::lock());
-    if handles.iter().any(|&handle| record.find(Key::Handle(handle)).is_none()) {
-        let recipe = call.recipe(parent, move |list, parent| enumerate(list, count, parent));
-        let mut entry = record.entry(recipe, Kind::Detail, call.tag(), context);
-        entry.handles = handles.to_vec();
-        record.add(entry);
-    }
-    Ok(())
-}
-
-/// A call that gives the address of a variable of the library or the module `code`.
-///
-/// # Safety
-/// The name must be the call's.
-pub unsafe fn find_variable(
-    call: &Call,
-    address: Out<CUdeviceptr>,
-    code: usize,
-    name: In<c_char>,
-) -> Outcome {
-    code::load_into(call.context(), code);
-    call.forward()?;
-    // SAFETY: the driver has just read it.
-    let name = || suspects::demangle(&unsafe { name.text() }.to_string_lossy());
-    // A variable of no size has no place.
-    let is_known =
-        address.read().ok().is_none_or(|it| it == 0 || groups::lock().note_lookup(it, name));
-    if !is_known {
-        api::check_device(call.function)?;
-        let what = "a variable that is managed, or whose place could not be found";
-        losses::note(call, what, Key::Use(call.function as usize, code), code);
-    }
-    Ok(())
 }

@@ -1,36 +1,16 @@
-//! Two calls whose failure cuDNN would remember past a recovery.
+//! A launch whose failure cuDNN would remember past a recovery.
 //!
 //! cuDNN has its own copies of the CUDA runtime, each of which keeps a thread's last error until it
-//! is read. cuDNN does not read it after these calls, and nobody else can, so the error would fail
-//! its next operation. They therefore succeed after a fault, and a later call reports that.
+//! is read. cuDNN does not read it after `cuLaunchKernelEx`, and nobody else can, so the error would
+//! fail its next operation. That call therefore succeeds after a fault, and a later one reports it.
 
 use super::call::Call;
-use super::{captures, code, queueing};
-use crate::carried::record::{self, Entry, Kind};
+use super::{captures, queueing};
 use crate::driver::Outcome;
 use crate::driver::settings::SETTINGS;
-use crate::driver::types::{CUfunction, CUkernel, CUlaunchConfig, In, Out};
+use crate::driver::types::{CUlaunchConfig, In};
 use crate::work::effect::{ANYWHERE, Effect};
 use crate::work::frameworks;
-
-/// After a fault, a kernel's function is known if it has been found before.
-pub fn find_function(
-    call: &Call,
-    found: Out<CUfunction>,
-    kernel: CUkernel,
-    find: impl record::Remake,
-) -> Outcome {
-    let from_driver = || code::find_from(call, found, kernel, Kind::Function, find);
-    call.check_device().and_then(|()| from_driver()).or_else(|failure| {
-        let context = call.is_fault(failure.code).then(|| call.context()).ok_or(failure)?;
-        let is_wanted = |entry: &&Entry| {
-            let is_from_kernel = entry.recipe().is_some_and(|recipe| recipe.parent == kernel);
-            is_from_kernel && entry.kind == Kind::Function && entry.context == context
-        };
-        let known = record::lock().entries.values().find(is_wanted).map(|entry| entry.handles[0]);
-        found.write(known.ok_or(failure)?)
-    })
-}
 
 /// Runs `launch`. If that meets a fault within cuDNN, its work counts as queued, and is lost.
 #[inline]

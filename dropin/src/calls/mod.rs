@@ -6,8 +6,8 @@
 //! - `call` is one call, as its handler sees it.
 //! - `objects` records what is made or set, and `losses` what is not carried.
 //! - `green` serves green contexts, and `current` follows each thread's contexts.
-//! - `images` and `code` load code.
-//! - `settings` serves core dumps.
+//! - `images` and `code` load code, and `kernels` finds its parts.
+//! - `settings` serves core dumps, and `devices` remembers the names of devices.
 //! - `user_objects`, `textures`, `graphs`, `captures` and `streams` follow those.
 //! - `waits` are the ways to wait for work.
 //! - `memory`, `pools`, `virtual_memory`, `multicast` and `pointers` serve memory, and `ipc` shares it.
@@ -30,6 +30,8 @@ pub mod copies;
 pub mod cudnn;
 pub mod current;
 #[allow(unsafe_code)]
+pub mod devices;
+#[allow(unsafe_code)]
 pub mod events;
 #[allow(unsafe_code)]
 pub mod graphs;
@@ -39,6 +41,8 @@ pub mod green;
 pub mod images;
 #[allow(unsafe_code)]
 pub mod ipc;
+#[allow(unsafe_code)]
+pub mod kernels;
 #[allow(unsafe_code)]
 pub mod launches;
 pub mod losses;

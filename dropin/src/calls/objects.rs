@@ -29,27 +29,16 @@ pub fn make(call: &Call, made: Out<usize>, kind: Kind, make: impl Make) -> Outco
     Ok(())
 }
 
-/// Runs `forward`, which makes an object. If that meets a fault and `can_promise`, the program gets
-/// the handle that the object will have once the recovery has made it. `can_promise` is told
-/// whether the driver has made such a handle before.
-pub fn forward_or_promise(
-    call: &Call,
-    made: Out<usize>,
-    forward: impl FnOnce() -> Outcome,
-    can_promise: impl FnOnce(bool) -> bool,
-) -> Outcome<usize> {
-    /// How the driver has asked for the block of each function's latest handle.
-    static NAMES: Lock<WordMap<Function, Name>> = Lock::new(Rank::Leaf);
-    if let Err(failure) = forward() {
-        let like = NAMES.lock().get(&call.function).copied();
-        if !(call.is_fault(failure.code) && can_promise(like.is_some())) {
-            return Err(failure);
-        }
-        made.write(heap::promise(call.tag(), like).ok_or(Code::OUT_OF_MEMORY)?)?;
-    } else if let Some(name) = heap::name_of(made.read()?) {
-        NAMES.lock().insert(call.function, name);
-    }
-    made.read()
+/// How the driver has asked for the block of each function's latest handle.
+static NAMES: Lock<WordMap<Function, Name>> = Lock::new(Rank::Leaf);
+
+/// Answers a call that has met a fault with the handle that its object will have, once the recovery
+/// has made that in the current context.
+pub fn promise(call: &Call, made: Out<usize>) -> Outcome<usize> {
+    contexts::device_of(call.context()).ok_or(state::failing_code())?;
+    let like = NAMES.lock().get(&call.function).copied();
+    let handle = heap::promise(call.tag(), like).ok_or(Code::OUT_OF_MEMORY)?;
+    made.write(handle).map(|()| handle)
 }
 
 /// A call that makes an object of the current context, and must work after a fault too. `green` is
@@ -61,8 +50,9 @@ pub fn make_or_promise(
     green: usize,
     make: impl Make,
 ) -> Outcome<usize> {
-    let has_context = |_| contexts::device_of(call.context()).is_some();
-    let handle = forward_or_promise(call, made, || call.forward(), has_context)?;
+    call.forward_or(|| promise(call, made).map(drop))?;
+    let handle = made.read()?;
+    heap::name_of(handle).inspect(|&name| _ = NAMES.lock().insert(call.function, name));
     // SAFETY: a replay brings the green context back first.
     let remake = move |made, green| unsafe { contexts::within(green, || make(made)) };
     note_made(call, call.recipe(green, remake), handle, kind, Life::Context);

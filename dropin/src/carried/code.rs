@@ -8,12 +8,12 @@ use super::record::{self, Key, Kind, Loss, Recipe};
 use super::replay::{Replay, Stage};
 use super::variables::groups::{self, Load};
 use crate::driver::api::{self, tagged};
-use crate::driver::types::{CUcontext, CUlibrary};
+use crate::driver::types::{CUcontext, CUlibrary, CUmodule};
 use crate::driver::{Function, Outcome, contexts, library, printing};
 use crate::locks::{Lock, Rank};
 use relight::Inventory;
 use relight_sys::hash::{WordMap, WordSet};
-use relight_sys::restart::heap;
+use relight_sys::restart::heap::{self, Tag};
 use std::sync::Weak;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
@@ -21,6 +21,9 @@ static VERSION: AtomicU64 = AtomicU64::new(1);
 
 /// The kernels and graphs that have been launched in this version, each with its context.
 static LAUNCHED: Lock<WordSet<(usize, CUcontext)>> = Lock::new(Rank::Leaf);
+
+/// The loads that have been recorded but never made, so that their variables are still unknown.
+static PROMISED_LOADS: Lock<Vec<record::Id>> = Lock::new(Rank::Leaf);
 
 /// What a library or a module was loaded from.
 pub trait Source: Send + Sync {
@@ -68,6 +71,31 @@ fn library_to_load(handle: usize, context: CUcontext) -> Option<CUlibrary> {
     (is_due && contexts::device_of(context).is_some()).then_some(library)
 }
 
+/// The module of `library` in the current context, which loads it there.
+fn module_of(library: CUlibrary) -> Outcome<CUmodule> {
+    let mut module = 0usize;
+    // SAFETY: the pointer is to a live word, and the record has only libraries that are alive.
+    unsafe { cu!(cuLibraryGetModule(&mut module, library)) }.map(|()| module)
+}
+
+fn note_load(library: CUlibrary, context: CUcontext, tag: Tag) -> record::Id {
+    let recipe =
+        Recipe::new(Function::cuLibraryGetModule, library, |_, it| module_of(it).map(drop));
+    let mut record = record::lock();
+    let mut entry = record.entry(recipe, Kind::Load, tag, context);
+    entry.keys.push(Key::Module(library, context));
+    record.add(entry)
+}
+
+/// Has the recovery load the library of `handle` into `context`, if that is still to be done. The
+/// caller holds the variables' lock, as for any load.
+pub fn promise_load(context: CUcontext, handle: usize) {
+    if let Some(library) = library_to_load(handle, context).filter(|_| api::loads_lazily()) {
+        let id = note_load(library, context, record::new_tag());
+        PROMISED_LOADS.lock().push(id);
+    }
+}
+
 /// Loads the library of `handle` into `context`, if that is still to be done. If it fails, so will
 /// the program's own call, which says why.
 pub fn load_into(context: CUcontext, handle: usize) {
@@ -78,20 +106,11 @@ pub fn load_into(context: CUcontext, handle: usize) {
     let mut variables = groups::lock();
     let Some(library) = library_to_load(handle, context) else { return };
     let _ = variables.load(|| {
-        // SAFETY: the pointer is to a live word, and the library is alive.
-        let get = |library| unsafe {
-            let mut module = 0usize;
-            cu!(cuLibraryGetModule(&mut module, library)).map(|()| module)
-        };
         let tag = record::new_tag();
         // SAFETY: the context is the caller's.
-        let module = unsafe { contexts::within(context, || tagged(tag, || get(library))) }?;
-        let recipe =
-            Recipe::new(Function::cuLibraryGetModule, library, move |_, it| get(it).map(drop));
-        let mut record = record::lock();
-        let mut entry = record.entry(recipe, Kind::Load, record.tag_for(module, tag), context);
-        entry.keys.push(Key::Module(library, context));
-        let id = record.add(entry);
+        let module = unsafe { contexts::within(context, || tagged(tag, || module_of(library))) }?;
+        let tag_to_replay = record::lock().tag_for(module, tag);
+        let id = note_load(library, context, tag_to_replay);
         Ok(Load {
             makers: vec![id],
             made: Some(id),
@@ -155,6 +174,12 @@ impl Carried for LoadedCode {
     }
 
     fn bring_back(&self, replay: &Replay) -> Outcome {
+        let first_promised = || PROMISED_LOADS.lock().first().copied();
+        while let Some(id) = first_promised().filter(|_| replay.can_succeed()) {
+            let load = || Load { makers: vec![id], ..Load::default() };
+            groups::lock().load(|| replay.entry(id).map(|()| load()))?;
+            PROMISED_LOADS.lock().remove(0);
+        }
         replay.stage(Stage::Code)
     }
 

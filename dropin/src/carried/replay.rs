@@ -108,6 +108,11 @@ impl Replay {
         self.note(|findings| findings.moved.is_empty())
     }
 
+    /// Whether nothing so far calls for another restart, or for a refusal.
+    pub fn can_succeed(&self) -> bool {
+        self.is_right() && (self.may_lose || self.note(|findings| findings.lost.is_empty()))
+    }
+
     /// Whether the object of an entry whose stage is over is back.
     pub fn has_brought_back(&self, handle: usize) -> bool {
         let id = record::lock().find(Key::Handle(handle)).filter(|id| self.steps.contains_key(id));

@@ -114,6 +114,17 @@ impl<T> In<T> {
         self.write(value).or(Ok(()))
     }
 
+    /// # Safety
+    /// It must be null, or have room for all of `values`.
+    pub unsafe fn write_list(self, values: &[T]) -> Outcome
+    where
+        T: Copy,
+    {
+        // SAFETY: passed on to the caller.
+        let copy = || unsafe { (self.0 as *mut T).copy_from(values.as_ptr(), values.len()) };
+        (self.0 != 0).then(copy).ok_or(Code::INVALID_VALUE.into())
+    }
+
     /// The values, or none if it is null.
     ///
     /// # Safety

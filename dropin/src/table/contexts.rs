@@ -19,6 +19,8 @@ macro_rules! context_rows {
                     real(which, value, length));
             Query cuDeviceGetAttribute: (value: Out<i32>, which: u32, device: CUdevice)
                 => call.forward_to_host();
+            Record cuDeviceGetName: (name: Out<u8>, room: i32, device: CUdevice)
+                => devices::get_name(call, name, room, device);
 
             // The lives of contexts.
             Record cuCtxCreate cuCtxCreate_v2: (made: Out<CUcontext>, flags: u32, device: CUdevice)
@@ -128,31 +130,31 @@ macro_rules! context_rows {
 
             // Their parts.
             Record cuLibraryGetKernel: (found: Out<CUkernel>, library: CUlibrary, name: In<c_char>)
-                => code::find_by_name(call, found, library, name, Kind::Kernel, real);
+                => kernels::find_by_name(call, found, library, name, Kind::Kernel, real);
             Device cuModuleGetFunction: (found: Out<CUfunction>, module: CUmodule, name: In<c_char>)
-                => code::find_by_name(call, found, module, name, Kind::Function, real);
+                => kernels::find_by_name(call, found, module, name, Kind::Function, real);
             Record cuKernelGetFunction: (found: Out<CUfunction>, kernel: CUkernel)
-                => cudnn::find_function(call, found, kernel, real);
+                => kernels::find_function(call, found, kernel, real);
             Device cuFuncGetModule: (found: Out<CUmodule>, function: CUfunction)
-                => code::find_from(call, found, function, Kind::Module, real);
+                => kernels::find_from(call, found, function, Kind::Module, real);
             Device cuLibraryGetModule: (found: Out<CUmodule>, library: CUlibrary)
-                => code::find_from(call, found, library, Kind::Module, real);
+                => kernels::find_from(call, found, library, Kind::Module, real);
             Device cuKernelGetLibrary: (found: Out<CUlibrary>, kernel: CUkernel)
-                => code::find_from(call, found, kernel, Kind::Library, real);
+                => kernels::find_from(call, found, kernel, Kind::Library, real);
             Device cuLibraryGetKernelCount: (count: Out<u32>, library: CUlibrary) => call.forward();
             Device cuModuleGetFunctionCount: (count: Out<u32>, module: CUmodule) => call.forward();
             Device cuLibraryEnumerateKernels: (list: Out<CUkernel>, room: u32, library: CUlibrary)
-                => code::enumerate(call, list, room, library, Life::Process, real);
+                => kernels::enumerate(call, list, room, library, Life::Process, real);
             Device cuModuleEnumerateFunctions: (list: Out<CUfunction>, room: u32, module: CUmodule)
-                => code::enumerate(call, list, room, module, Life::Context, real);
+                => kernels::enumerate(call, list, room, module, Life::Context, real);
             Device cuLibraryGetGlobal:
                 (address: Out<CUdeviceptr>, bytes: Out<usize>, library: CUlibrary, name: In<c_char>)
-                => code::find_variable(call, address, library, name);
+                => kernels::find_variable(call, address, library, name);
             Device cuModuleGetGlobal_v2:
                 (address: Out<CUdeviceptr>, bytes: Out<usize>, module: CUmodule, name: In<c_char>)
-                => code::find_variable(call, address, module, name);
-            Device cuKernelSetAttribute: (which: u32, value: i32, kernel: CUkernel, device: CUdevice)
-                => objects::set(call, kernel, Life::Process, [which, device as u32], move |kernel|
+                => kernels::find_variable(call, address, module, name);
+            Record cuKernelSetAttribute: (which: u32, value: i32, kernel: CUkernel, device: CUdevice)
+                => kernels::set_for_kernel(call, kernel, [which, device as u32], move |kernel|
                     real(which, value, kernel, device));
             Device cuKernelSetCacheConfig: (kernel: CUkernel, value: u32, device: CUdevice)
                 => objects::set(call, kernel, Life::Process, [device as u32, 0], move |kernel|

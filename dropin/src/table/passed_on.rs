@@ -8,10 +8,10 @@ macro_rules! passed_on_rows {
 
             // Questions that the driver answers without the device.
             Record cuCtxGetApiVersion cuCtxGetFlags cuDeviceCanAccessPeer cuDeviceComputeCapability
-                cuDeviceGet cuDeviceGetByPCIBusId cuDeviceGetCount cuDeviceGetLuid cuDeviceGetName
+                cuDeviceGet cuDeviceGetByPCIBusId cuDeviceGetCount cuDeviceGetLuid
                 cuDeviceGetP2PAttribute cuDeviceGetPCIBusId cuDeviceGetProperties cuDeviceGetUuid
-                cuDeviceGetUuid_v2 cuDeviceTotalMem cuDeviceTotalMem_v2 cuLogsCurrent
-                cuLogsDumpToFile cuLogsDumpToMemory: ()
+                cuDeviceGetUuid_v2 cuDeviceTotalMem cuDeviceTotalMem_v2 cuKernelGetAttribute
+                cuLogsCurrent cuLogsDumpToFile cuLogsDumpToMemory: ()
                 => call.forward_to_host();
 
             Device cuCheckpointOperationComplete cuCheckpointProcessCheckpoint
@@ -34,7 +34,7 @@ macro_rules! passed_on_rows {
                 cuGraphNodeGetContainingGraph cuGraphNodeGetDependencies
                 cuGraphNodeGetDependentNodes cuGraphNodeGetDependentNodes_v2 cuGraphNodeGetEnabled
                 cuGraphNodeGetLocalId cuGraphNodeGetParams cuGraphNodeGetToolsId cuGraphUpload
-                cuGraphUpload_ptsz cuKernelGetAttribute cuKernelGetParamCount
+                cuGraphUpload_ptsz cuKernelGetParamCount
                 cuLogicalEndpointGetLimits cuLogicalEndpointQuery cuMemAdvise cuMemAdvise_v2
                 cuMemDiscardAndPrefetchBatchAsync cuMemDiscardAndPrefetchBatchAsync_ptsz
                 cuMemDiscardBatchAsync cuMemDiscardBatchAsync_ptsz cuMemFree cuMemGetAccess

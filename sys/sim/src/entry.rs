@@ -1,6 +1,6 @@
 //! The functions in the table, and the copies that they act on.
 
-use crate::calls::{BLOCKED, Call};
+use crate::calls::{BLOCKED, Call, NEED_NO_DEVICE};
 use crate::handles::Id;
 use crate::inject::Effect;
 use crate::world::{DriverCopy, World};
@@ -76,8 +76,9 @@ fn dispatch(
             Some(Effect::Stall) if copy.is_cut => break,
             Some(Effect::Stall) => Err(BLOCKED),
             None if is_held => Err(BLOCKED),
+            None if copy.is_cut && function == "cuDeviceGetName" => return Code::OPERATING_SYSTEM,
             // As the real driver does, it reports success for work that was killed.
-            None if copy.is_cut => break,
+            None if copy.is_cut && !NEED_NO_DEVICE.contains(&function) => break,
             None => Call::new(&mut state.machine, copy, *id, function).run(&mut work),
         };
         copy.waiting += usize::from(outcome == Err(BLOCKED));

@@ -65,6 +65,7 @@ macro_rules! with_more_functions {
             cuLibraryGetGlobal(address: *mut u64, bytes: *mut usize, library: u64, name: *const c_char);
             cuLibraryGetModule(module: *mut CUmodule, library: u64);
             cuKernelGetFunction(function: *mut CUfunction, kernel: u64);
+            cuKernelGetAttribute(value: *mut c_int, attribute: c_uint, kernel: u64, device: CUdevice);
             cuKernelSetAttribute(attribute: c_uint, value: c_int, kernel: u64, device: CUdevice);
 
             cuUserObjectCreate(object: *mut u64, data: usize, destructor: usize, count: c_uint, flags: c_uint);

@@ -298,8 +298,11 @@ impl World {
     pub fn cut_off(&mut self, id: Id) {
         self.disconnect(id);
         if let Some(copy) = self.copies.get_mut(&id) {
-            let DriverCopy { is_private, waiting, .. } = *copy;
-            *copy = DriverCopy { is_private, waiting, is_cut: true, ..DriverCopy::default() };
+            let DriverCopy { is_private, is_started, waiting, handles, mut things, .. } =
+                std::mem::take(copy);
+            things.retain(|_, it| matches!(it.1, Thing::Library { .. } | Thing::Kernel { .. }));
+            let rest = DriverCopy { is_cut: true, ..DriverCopy::default() };
+            *copy = DriverCopy { is_private, is_started, waiting, handles, things, ..rest };
         }
         self.machine.used.retain(|&(_, copy), _| copy != id);
         self.machine.owners.retain(|&(_, copy, _)| copy != id);

@@ -69,7 +69,6 @@ impl Call<'_> {
         _: usize,
         _: c_uint,
     ) -> Outcome {
-        self.any_context()?;
         let image = unsafe { ptx::copy_image(image.cast()) };
         ptx::check(&image).map_err(|(code, _)| code)?;
         let (kernels, modules) = Default::default();
@@ -121,6 +120,21 @@ impl Call<'_> {
 
     pub unsafe fn cuKernelGetFunction(&mut self, function: *mut CUfunction, kernel: Id) -> Outcome {
         unsafe { function.put(self.function_of(kernel)?) }
+    }
+
+    /// Only the attribute that can be set is simulated.
+    pub unsafe fn cuKernelGetAttribute(
+        &mut self,
+        value: *mut c_int,
+        attribute: c_uint,
+        kernel: Id,
+        _: CUdevice,
+    ) -> Outcome {
+        let most_shared = self.library_kernel(kernel)?.2.unwrap_or(48 << 10);
+        match attribute {
+            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES => unsafe { value.put(most_shared) },
+            _ => Err(Code::NOT_SUPPORTED),
+        }
     }
 
     pub fn cuKernelSetAttribute(

@@ -34,6 +34,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 /// Not a real code: the call must wait, and will be made again.
 pub(crate) const BLOCKED: Code = Code(u32::MAX);
 
+/// The calls about libraries that the real driver answers after a fault, and after a cut-off.
+pub(crate) const NEED_NO_DEVICE: [&str; 4] =
+    ["cuLibraryLoadData", "cuLibraryGetKernel", "cuKernelGetAttribute", "cuKernelSetAttribute"];
+
 type Outcome<T = ()> = Result<T, Code>;
 
 /// Where a function puts a result.
@@ -176,6 +180,7 @@ impl<'a> Call<'a> {
         pick: impl FnOnce(&'s mut Thing) -> Option<T>,
     ) -> Outcome<T> {
         let current = match self.copy.things.get(&id) {
+            _ if NEED_NO_DEVICE.contains(&self.function) => None,
             Some((None, _)) => self.any_context()?,
             _ => Some(self.context()?),
         };

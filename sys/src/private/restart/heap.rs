@@ -102,10 +102,9 @@ pub fn name_of(address: usize) -> Option<Name> {
 /// replay. Without the name of a handle `like` it, that takes a [correction](correct).
 pub fn promise(tag: Tag, like: Option<Name>) -> Option<usize> {
     let unknown = Name { tag, site: 0, size: 0, count: 0 };
-    let name = Name { tag, ..like.unwrap_or(unknown) };
-    let bytes = name.size.max(PROMISED_BYTES);
+    let name = Name { tag, ..like.filter(|it| it.size <= PROMISED_BYTES).unwrap_or(unknown) };
     // SAFETY: `calloc` has no preconditions.
-    let block = Some(unsafe { libc::calloc(1, bytes) } as usize).filter(|&it| it != 0)?;
+    let block = Some(unsafe { libc::calloc(1, PROMISED_BYTES) } as usize).filter(|&it| it != 0)?;
     lock(&HEAP).aside.insert(block, name);
     Some(block)
 }

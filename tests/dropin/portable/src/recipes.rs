@@ -2,6 +2,7 @@
 
 use relight::dropin::Outcome;
 use relight::{Code, Context, Driver, Isolation, kernels};
+use std::ffi::CStr;
 use support::common::{LONG, assert_has, assert_works};
 use support::cuda::*;
 
@@ -90,30 +91,56 @@ pub fn bookkeeping_works_after_a_fault_and_what_it_made_is_there_after_the_recov
     }
 }
 
-pub fn a_library_that_is_loaded_as_the_runtime_does_after_a_fault_works_after_the_recovery() {
-    const BINARY_IS_PRESERVED: u32 = 1;
-    let (_, kit, code) = (primary(), Kit::new(), image(kernels::WORK));
-    let load = || {
-        let (names, values) = (&BINARY_IS_PRESERVED, &1usize);
-        made!(cuLibraryLoadData(&*code, 0, 0, 0, names, values, 1))
-    };
-    load();
-    for (is_killed, value) in [(false, 5), (true, 6)] {
-        if is_killed {
-            drop_in().kill().unwrap()
-        } else {
-            kit.fault()
-        }
-        let library = load();
-        let mut early = 0usize;
-        let code = code!(cuLibraryGetKernel(&mut early, library, c"work_put"));
-        assert!([0, 700, 702].contains(&code), "the look-up gave {code}");
+/// These are the calls of a first `cudaFuncGetAttributes` and `cudaFuncSetAttribute`.
+pub fn a_kernel_that_is_first_used_after_a_fault_or_a_kill_works_after_the_recovery() {
+    const MOST_SHARED: usize = 8;
+    let kit = Kit::in_primary();
+    for stop in [&(|| kit.fault()) as &dyn Fn(), &|| drop_in().kill().unwrap()] {
+        stop();
+        let libraries = [(); 2].map(|()| made!(cuLibraryLoadData(&*image(kernels::WORK))));
+        let kernels = libraries.map(|it| made!(cuLibraryGetKernel(it, c"work_count")));
+        let functions = kernels.map(|it| made!(cuKernelGetFunction(it)));
+        let assert_as_before = || {
+            assert_eq!(kernels.map(|it| made!(cuKernelGetFunction(it))), functions);
+            assert_eq!(made!(cuKernelGetAttribute(MOST_SHARED, kernels[0], 0)), 1024);
+        };
+        cu!(cuKernelSetAttribute(MOST_SHARED, 1024, kernels[0], 0));
+        assert_as_before();
         recover();
-        let put = made!(cuLibraryGetKernel(library, c"work_put"));
-        assert!(code != 0 || early == put);
-        launch(put, 0, &[kit.cell, value]);
-        assert_eq!(read(kit.cell), value);
+
+        // The libraries were never loaded before a recovery, and yet their variables are kept.
+        for _ in 0..2 {
+            assert_as_before();
+            functions.iter().for_each(|&count| launch(count, 0, &[]));
+            cu!(cuCtxSynchronize());
+            stop();
+            recover();
+        }
+        let counter = |it| made!(cuLibraryGetGlobal(&mut 0usize, it, c"work_counter"));
+        assert_eq!(libraries.map(|it| made!(cuMemcpyDtoH_v2(counter(it), 4))), [2, 2]);
     }
+}
+
+pub fn no_function_is_promised_that_the_program_may_have_from_its_module() {
+    let kit = Kit::in_primary();
+    let library = made!(cuLibraryLoadData(&*image(kernels::WORK)));
+    let put = made!(cuModuleGetFunction(made!(cuLibraryGetModule(library)), c"work_put"));
+    kit.fault();
+    let kernel = made!(cuLibraryGetKernel(library, c"work_put"));
+    assert_eq!(code!(cuKernelGetFunction(&mut 0usize, kernel)), 700);
+    recover();
+    assert_eq!(made!(cuKernelGetFunction(kernel)), put);
+}
+
+pub fn a_device_keeps_its_name_after_a_kill() {
+    let name = || {
+        let mut name = [0u8; 256];
+        cu!(cuDeviceGetName(&mut name, 256, 0));
+        CStr::from_bytes_until_nul(&name).unwrap().to_owned()
+    };
+    let (_, before) = (Kit::in_primary(), name());
+    drop_in().kill().unwrap();
+    assert!(name() == before && !before.is_empty());
 }
 
 pub fn another_context_keeps_its_fault_through_a_reset_until_it_is_recovered() {
