@@ -63,10 +63,10 @@ def fault_and_notice():
 
 
 def bad_batches(wrap, **options):
-    expected = Loop(wrap, **options).train(batches(4))
-    loop = Loop(wrap, **options)
-    bad = {0: 1, 2: 0, 5: -1}
-    assert loop.train(batches(4, bad), loop.transaction(timeout=TIMEOUT)) == expected
+    # The bad batches come first, so that in a new process they meet every library's first call.
+    loop, bad = Loop(wrap, **options), {0: 1, 2: 0, 5: -1}
+    trained = loop.train(batches(4, bad), loop.transaction(timeout=TIMEOUT))
+    assert trained == Loop(wrap, **options).train(batches(4))
     for fault, rank in zip(loop.faults, bad.values(), strict=True):
         assert is_mine(rank) or f"on rank {rank % dist.get_world_size()}:" in str(fault)
         assert fault.culprit

@@ -1,11 +1,11 @@
-"""Libraries that a fault has interrupted. On a GPU this causes about 15 faults."""
+"""Libraries that a fault has interrupted. On a GPU this causes about 20 faults."""
 
 import contextlib
 import ctypes
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import c_uint64, c_void_p
+from ctypes import addressof, c_uint64, c_void_p
 
 import gpu
 import pytest
@@ -21,30 +21,41 @@ def fault_and_notice():
         gpu.synchronize()
 
 
-@pytest.fixture
-def launch_from(tmp_path):
-    """Gives a function that calls cuLaunchKernelEx from within a library of some name."""
+def build(source, path):
+    options = "-std=c99", "-shared", "-fPIC", f"-Wl,-soname,{path.name}"
+    subprocess.run(["cc", *options, "-o", path, "-xc", "-"], input=source, text=True, check=True)
+    return path
+
+
+@pytest.fixture(params=["cuLaunchKernel", "cuLaunchKernelEx", "cuMemsetD8Async"])
+def put_from(request, tmp_path):
+    """Gives a function that queues a store of one byte from within a library of some name."""
 
     def make(name):
-        source = "int relay(int f(), void *a, void *b, void *c) { return f(a, b, c, 0L); }"
-        command = ["cc", "-std=c99", "-shared", "-fPIC", "-o", tmp_path / name, "-xc", "-"]
-        subprocess.run(command, input=source, text=True, check=True)
-        relay, kernel = ctypes.CDLL(tmp_path / name).relay, gpu.kernel("work_put")
-        config = struct.pack("7I3Q", 1, 1, 1, 1, 1, 1, 0, 0, 0, 0)
+        words = ", ".join(f"w[{at}]" for at in range(11))
+        source = f"int relay(int f(), long *w) {{ return f({words}); }}"
+        relay = ctypes.CDLL(build(source, tmp_path / name)).relay
+        kernel = gpu.kernel("work_put").value
+        config = ctypes.create_string_buffer(struct.pack("7I3Q", 1, 1, 1, 1, 1, 1, 0, 0, 0, 0))
 
-        def launch(array, value):
+        def put(array, value):
             gpu.bind()
-            words = c_uint64(array.address), c_uint64(value)
-            arguments = (c_void_p * 2)(*map(ctypes.addressof, words))
-            return relay(gpu.driver().cuLaunchKernelEx, config, kernel, arguments)
+            values = c_uint64(array.address), c_uint64(value)
+            pointers = (c_void_p * 2)(*map(addressof, values))
+            arguments = {
+                "cuLaunchKernel": [kernel, *[1] * 6, 0, 0, addressof(pointers)],
+                "cuLaunchKernelEx": [addressof(config), kernel, addressof(pointers)],
+                "cuMemsetD8Async": [array.address, value, 1],
+            }[request.param]
+            return relay(getattr(gpu.driver(), request.param), (c_uint64 * 11)(*arguments))
 
-        return launch
+        return put
 
     return make
 
 
-def test_only_cudnn_can_launch_after_a_fault_and_its_work_is_lost(launch_from):
-    array, cudnn, other = gpu.Array([0]), launch_from("libcudnn_mock.so"), launch_from("other.so")
+def test_only_cudnn_can_queue_after_a_fault_and_its_work_is_lost(put_from):
+    array, cudnn, other = gpu.Array([0]), put_from("libcudnn_mock.so"), put_from("other.so")
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(cudnn, array, 1).result() == 0
         gpu.synchronize()
@@ -55,6 +66,21 @@ def test_only_cudnn_can_launch_after_a_fault_and_its_work_is_lost(launch_from):
         with pytest.raises(gpu.CudaError, match="700"):
             thread.submit(array.read).result()
     assert array.read() == [1]
+
+
+def test_a_recovery_empties_the_cache_of_cublas_and_keeps_its_capacity(python, tmp_path):
+    source = r"""
+        #include <stdio.h>
+        int cublasLtHeuristicsCacheGetCapacity(size_t *it) { *it = 77; return 0; }
+        int cublasLtHeuristicsCacheSetCapacity(size_t it) { printf("%zu ", it); return 0; }
+    """
+    program = """
+        import ctypes, os, gpu, relight
+        ctypes.CDLL(os.environ["MOCK"])
+        gpu.fault()
+        relight.recover()
+    """
+    assert python(program, MOCK=str(build(source, tmp_path / "libcublasLt.so.13"))) == "0 77"
 
 
 def transaction(function):
@@ -155,3 +181,26 @@ def test_an_operation_whose_first_use_meets_a_fault_works_after_the_recovery(pyt
             print(round(first_use().max().item(), 2))
     """
     assert python(program).split() == ["1", "0.54", "4096.0", "64.0", "1.0"]
+
+
+def test_cublas_chooses_the_same_kernels_after_its_first_choice_has_met_a_fault(python):
+    if gpu.is_simulated():
+        pytest.skip("it needs a GPU")
+    pytest.importorskip("torch")
+    program = """
+        import contextlib, os, gpu, relight
+        relight.enable()
+        import torch
+        torch.manual_seed(0)
+        torch.set_float32_matmul_precision("high")
+        rows, weights = torch.randn(16, 64).cuda(), torch.randn(256, 64).cuda()
+        rows.half() @ weights.half().T
+        with contextlib.suppress(relight.KernelFault), relight.guard():
+            if os.environ["FAULT"]:
+                gpu.fault()
+                with contextlib.suppress(gpu.CudaError):
+                    gpu.synchronize()
+            rows @ weights.T
+        print((rows @ weights.T).double().sum().item())
+    """
+    assert python(program, FAULT="yes") == python(program, FAULT="")

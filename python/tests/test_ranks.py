@@ -58,7 +58,7 @@ def test_torchrun_takes_over_when_a_rank_cannot_recover(simulator):
 
 @pytest.mark.parametrize(
     ("backend", "cases"),
-    [("nccl", it) for it in ((*BAD_BATCHES, "watchdog"), PHASES, SETTINGS, OTHERS, TRAINERS)]
+    [("nccl", it) for it in (("ddp", "watchdog"), ("fsdp",), PHASES, SETTINGS, OTHERS, TRAINERS)]
     + [("gloo", ("ddp",))],
 )
 def test_two_ranks_on_a_gpu(backend, cases):

@@ -1,9 +1,10 @@
-"""Transactions in one process. On a GPU this causes about 55 faults and 2 kills."""
+"""Transactions in one process. On a GPU this causes about 60 faults and 2 kills."""
 
 import collections
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -55,13 +56,17 @@ def test_bad_batches_leave_no_trace(options):
 
 @needs_gpu
 def test_a_bad_batch_that_meets_the_libraries_first_calls_leaves_no_trace(python):
+    """Each run has a process of its own, since libraries keep what they choose at a first call."""
     program = """
-        from training import Loop, loader
-        loop = Loop()
-        trained = loop.train(loader(3, bad=[0]), loop.transaction())
-        print(trained == Loop().train(loader(3)), len(loop.faults))
+        from training import WORDS, Loop, loader
+        loop, batches = Loop(), [*loader(3)]
+        bad = [batches[0] | {{name: batches[0][name] + WORDS}} for name in {}]
+        print(loop.train(bad + batches, loop.transaction()), len(loop.faults) == len(bad))
     """
-    assert python(program).split() == ["True", "1"]
+    runs = [program.format(bad) for bad in ([], ["labels"], ["input_ids"])]
+    with ThreadPoolExecutor() as threads:
+        expected, *others = threads.map(python, runs)
+    assert others == [expected] * 2 and expected.endswith("True")
 
 
 def test_a_passing_fault_costs_nothing_in_any_phase(caplog):

@@ -2,7 +2,7 @@
 
 use super::call::{Call, FollowUp};
 use super::objects::{self, Make};
-use super::{current, losses, streams, waits};
+use super::{current, losses, properties, streams, waits};
 use crate::carried::record::{self, Entry, Key, Kind, Life, Making, Recipe};
 use crate::carried::variables::groups::{self, Load};
 use crate::carried::{KINDS, memory, progress};
@@ -60,6 +60,7 @@ fn note_context(call: &Call, recipe: Recipe, kind: Kind, context: CUcontext, dev
     record::lock().add(entry);
     contexts::add(context, device);
     streams::learn_priorities(context);
+    properties::learn_limit(context);
     if !api::loads_lazily() {
         let is_library = |(_, entry): &(_, &Entry)| entry.kind == Kind::Library;
         let makers = record::lock().entries.iter().filter(is_library).map(|it| *it.0).collect();

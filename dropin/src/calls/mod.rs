@@ -7,7 +7,7 @@
 //! - `objects` records what is made or set, and `losses` what is not carried.
 //! - `green` serves green contexts, and `current` follows each thread's contexts.
 //! - `images` and `code` load code, and `kernels` finds its parts.
-//! - `settings` serves core dumps, and `devices` remembers the names of devices.
+//! - `settings` serves core dumps, and `properties` remembers what never changes.
 //! - `user_objects`, `textures`, `graphs`, `captures` and `streams` follow those.
 //! - `waits` are the ways to wait for work.
 //! - `memory`, `pools`, `virtual_memory`, `multicast` and `pointers` serve memory, and `ipc` shares it.
@@ -29,8 +29,6 @@ pub mod contexts;
 pub mod copies;
 pub mod cudnn;
 pub mod current;
-#[allow(unsafe_code)]
-pub mod devices;
 #[allow(unsafe_code)]
 pub mod events;
 #[allow(unsafe_code)]
@@ -56,6 +54,8 @@ pub mod objects;
 pub mod pointers;
 #[allow(unsafe_code)]
 pub mod pools;
+#[allow(unsafe_code)]
+pub mod properties;
 #[allow(unsafe_code)]
 mod queueing;
 #[allow(unsafe_code)]

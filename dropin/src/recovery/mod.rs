@@ -3,10 +3,13 @@
 //! - `reports` keeps the latest report.
 //! - `attempt` has the steps.
 //! - `reset` is the way in for a program's own recipes.
+//! - `cublas` makes that library forget what it chose during a fault.
 //! - `request` is the way in for a program that asks for a recovery.
 
 #[allow(unsafe_code)]
 mod attempt;
+#[allow(unsafe_code)]
+mod cublas;
 pub mod reports;
 #[allow(unsafe_code)]
 pub mod request;

@@ -1,7 +1,7 @@
 //! Recovering on request, which brings everything back.
 
 use super::attempt::{self, Attempt};
-use super::reset;
+use super::{cublas, reset};
 use crate::carried::{KINDS, record};
 use crate::driver::{contexts, state};
 use crate::fault::health;
@@ -37,7 +37,11 @@ pub fn recover(local: &Local, flags: c_uint) -> Report {
         reset::forget();
         Ok(Outcome::Recovered)
     });
-    attempt.finish(outcome)
+    let report = attempt.finish(outcome);
+    if report.outcome == Outcome::Recovered {
+        cublas::clear_heuristics_cache();
+    }
+    report
 }
 
 /// Waits for every context's work, or for its fault. Returns false if it could not wait, since that

@@ -20,7 +20,7 @@ macro_rules! context_rows {
             Query cuDeviceGetAttribute: (value: Out<i32>, which: u32, device: CUdevice)
                 => call.forward_to_host();
             Record cuDeviceGetName: (name: Out<u8>, room: i32, device: CUdevice)
-                => devices::get_name(call, name, room, device);
+                => properties::get_name(call, name, room, device);
 
             // The lives of contexts.
             Record cuCtxCreate cuCtxCreate_v2: (made: Out<CUcontext>, flags: u32, device: CUdevice)
@@ -92,7 +92,8 @@ macro_rules! context_rows {
             // Their settings.
             Device cuCtxSetLimit: (limit: u32, value: usize)
                 => objects::set(call, 0, Life::Context, [limit, 0], move |_| real(limit, value));
-            Device cuCtxGetLimit: (value: Out<usize>, limit: u32) => call.forward();
+            Record cuCtxGetLimit: (value: Out<usize>, limit: u32)
+                => properties::get_limit(call, value, limit);
             Device cuCtxSetCacheConfig cuCtxSetFlags cuCtxSetSharedMemConfig: (value: u32)
                 => objects::set(call, 0, Life::Context, [0, 0], move |_| real(value));
             Device cuCtxEnablePeerAccess: (peer: CUcontext, flags: u32)

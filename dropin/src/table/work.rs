@@ -99,13 +99,13 @@ macro_rules! work_rows {
                 => ipc::query_others(event).and_then(|()| waits::query_event(call, event));
 
             // Launches.
-            Device cuLaunchKernel cuLaunchKernel_ptsz:
+            Record cuLaunchKernel cuLaunchKernel_ptsz:
                 (kernel: CUfunction, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32,
                     block_y: u32, block_z: u32, shared_bytes: u32, stream: CUstream,
                     list: In<Pointer>, extra: In<Pointer>)
-                => launches::shaped(call, stream, kernel, Passed { list, extra }, &||
-                    Some(relight::dropin::Shape::new([grid_x, grid_y, grid_z],
-                        [block_x, block_y, block_z], shared_bytes)));
+                => cudnn::queue(call, stream, || launches::shaped(call, stream, kernel,
+                    Passed { list, extra }, &|| Some(relight::dropin::Shape::new(
+                        [grid_x, grid_y, grid_z], [block_x, block_y, block_z], shared_bytes))));
             Device cuLaunchCooperativeKernel cuLaunchCooperativeKernel_ptsz:
                 (kernel: CUfunction, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32,
                     block_y: u32, block_z: u32, shared_bytes: u32, stream: CUstream,
@@ -116,9 +116,12 @@ macro_rules! work_rows {
             Record cuLaunchKernelEx cuLaunchKernelEx_ptsz:
                 (config: In<CUlaunchConfig>, kernel: CUfunction, list: In<Pointer>,
                     extra: In<Pointer>)
-                => cudnn::launch(call, config, || launches::shaped(call,
-                    config.read()?.hStream as usize, kernel, Passed { list, extra },
-                    &|| Some(launches::shape_of(&config.read().ok()?))));
+                => {
+                    let config = config.read()?;
+                    let (stream, passed) = (config.hStream as usize, Passed { list, extra });
+                    cudnn::queue(call, stream, || launches::shaped(call, stream, kernel, passed,
+                        &|| Some(launches::shape_of(&config))))
+                };
             Device cuLaunch: (kernel: CUfunction)
                 => launches::kernel(call, 0, kernel, Passed::UNSEEN);
             Device cuLaunchGrid: (kernel: CUfunction, width: i32, height: i32)
@@ -242,9 +245,9 @@ macro_rules! work_rows {
             // Fills, and values that streams write or wait for.
             Device cuMemsetD8_v2 cuMemsetD8_v2_ptds: (to: CUdeviceptr, value: u8, count: usize)
                 => copies::to_device(call, 0, to, count);
-            Device cuMemsetD8Async cuMemsetD8Async_ptsz:
+            Record cuMemsetD8Async cuMemsetD8Async_ptsz:
                 (to: CUdeviceptr, value: u8, count: usize, stream: CUstream)
-                => copies::to_device(call, stream, to, count);
+                => cudnn::queue(call, stream, || copies::to_device(call, stream, to, count));
             Device cuMemsetD16_v2 cuMemsetD16_v2_ptds: (to: CUdeviceptr, value: u16, count: usize)
                 => copies::to_device(call, 0, to, count.saturating_mul(2));
             Device cuMemsetD16Async cuMemsetD16Async_ptsz:

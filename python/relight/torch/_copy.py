@@ -38,9 +38,8 @@ class _Chunk:
     on_host: Any = None
     # It is on the host, where a stray store into the buffer cannot change it too.
     checksum: Any = None
-    # The quick way to copy the same pieces again, and the buffer's sum if that way was taken.
+    # The quick way to copy the same pieces again. If it is there, it made the latest copy.
     gather: Gather | None = None
-    total: torch.Tensor | None = None
 
     def pieces(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [tensors[at] if rows is None else tensors[at][rows] for at, rows, _ in self.places]
@@ -59,7 +58,7 @@ class _Chunk:
             self.gather = Gather(pieces, [offset for _, _, offset in self.places], self.buffer)
 
     def take(self, pieces: list[torch.Tensor]) -> None:
-        self.gather = self.total = None
+        self.gather = None
         if self.on_host is not None:
             self.buffer.zero_()
         torch._foreach_copy_(self.views, pieces)
@@ -69,7 +68,7 @@ class _Chunk:
 
     def queue_checksum(self) -> None:
         self.checksum.fill_(_NOT_TAKEN)
-        self.checksum.copy_(self._sum() if self.total is None else self.total, non_blocking=True)
+        self.checksum.copy_(self.gather.total if self.gather else self._sum(), non_blocking=True)
 
     def give_back(self, pieces: list[torch.Tensor]) -> bool:
         if self.on_host is not None:
@@ -119,7 +118,7 @@ class Copy:
             if not self._is_planned:
                 chunk.plan(chunk.pieces(tensors))
             if chunk.gather:
-                chunk.total = chunk.gather.run()
+                chunk.gather.run()
             else:
                 chunk.take(chunk.pieces(tensors))
         self._is_planned = True

@@ -39,26 +39,25 @@ class Gather:
         self._buffer = buffer
         self._tiles = torch.tensor([*_tiles(pieces, offsets)], device="cpu")
         self._tiles_on_gpu = torch.empty_like(self._tiles, device=buffer.device)
-        self._total = torch.zeros((), dtype=torch.int64, device=buffer.device)
+        self.total = torch.zeros((), dtype=torch.int64, device=buffer.device)
         self._prepared_after: object = _NEVER
 
-    def run(self) -> torch.Tensor:
-        """Queues the copy on the current stream, and returns the sum of the buffer's words."""
+    def run(self) -> None:
+        """Queues the copy on the current stream. `total` gets the sum of the buffer's words."""
         if self._prepared_after is not (recovery := _block.latest_recovery):
             # A fault's stray stores may have hit the tiles, or the zeros between the pieces.
             self._tiles_on_gpu.copy_(self._tiles)
             self._buffer.zero_()
             self._prepared_after = recovery
         gpu = self._buffer.device.index
-        words = [c_uint64(it.data_ptr()) for it in (self._total, self._buffer, self._tiles_on_gpu)]
+        words = [c_uint64(it.data_ptr()) for it in (self.total, self._buffer, self._tiles_on_gpu)]
         arguments = (c_void_p * len(words))(*map(addressof, words))
         with torch.cuda.device(gpu):
             # This also makes the GPU's context current, if the thread has yet to use it.
-            self._total.zero_()
+            self.total.zero_()
             stream = c_void_p(torch.cuda.current_stream(gpu).cuda_stream)
             shape = len(self._tiles), 1, 1, _THREADS, 1, 1
             _call("cuLaunchKernel", _kernel(gpu), *shape, 0, stream, arguments, None)
-        return self._total
 
 
 def _tiles(pieces: Sequence[torch.Tensor], offsets: Sequence[int]) -> Iterator[tuple[int, ...]]:

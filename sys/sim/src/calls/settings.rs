@@ -2,6 +2,7 @@
 
 use super::{Call, Out, Outcome};
 use relight_sys::Code;
+use relight_sys::drop_in_types::CU_LIMIT_CIG_ENABLED;
 use relight_sys::types::*;
 use std::ffi::c_uint;
 
@@ -15,7 +16,7 @@ impl Call<'_> {
             CU_LIMIT_DEV_RUNTIME_SYNC_DEPTH if major < 9 => Ok(2),
             CU_LIMIT_DEV_RUNTIME_PENDING_LAUNCH_COUNT => Ok(2048),
             CU_LIMIT_MAX_L2_FETCH_GRANULARITY => Ok(64),
-            CU_LIMIT_PERSISTING_L2_CACHE_SIZE => Ok(0),
+            CU_LIMIT_PERSISTING_L2_CACHE_SIZE | CU_LIMIT_CIG_ENABLED => Ok(0),
             _ => Err(Code::UNSUPPORTED_LIMIT),
         }
     }

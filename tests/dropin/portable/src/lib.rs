@@ -27,7 +27,7 @@ pub const TESTS: &[Test] = tests![
     recipes::bookkeeping_works_after_a_fault_and_what_it_made_is_there_after_the_recovery,
     recipes::a_kernel_that_is_first_used_after_a_fault_or_a_kill_works_after_the_recovery,
     recipes::no_function_is_promised_that_the_program_may_have_from_its_module,
-    recipes::a_device_keeps_its_name_after_a_kill,
+    recipes::what_never_changes_is_told_after_a_kill,
     recipes::another_context_keeps_its_fault_through_a_reset_until_it_is_recovered,
     recipes::a_wait_past_the_deadline_gives_702_and_the_recipes_go_on,
     recipes::plain_memory_keeps_resets_working_and_a_recovery_says_why_it_refuses,

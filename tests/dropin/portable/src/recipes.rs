@@ -132,7 +132,7 @@ pub fn no_function_is_promised_that_the_program_may_have_from_its_module() {
     assert_eq!(made!(cuKernelGetFunction(kernel)), put);
 }
 
-pub fn a_device_keeps_its_name_after_a_kill() {
+pub fn what_never_changes_is_told_after_a_kill() {
     let name = || {
         let mut name = [0u8; 256];
         cu!(cuDeviceGetName(&mut name, 256, 0));
@@ -141,6 +141,9 @@ pub fn a_device_keeps_its_name_after_a_kill() {
     let (_, before) = (Kit::in_primary(), name());
     drop_in().kill().unwrap();
     assert!(name() == before && !before.is_empty());
+    let (stack_size, is_shared_with_graphics) = (0, 8);
+    assert_eq!(made!(cuCtxGetLimit(is_shared_with_graphics)), 0);
+    assert_eq!(code!(cuCtxGetLimit(&mut 0usize, stack_size)), 702);
 }
 
 pub fn another_context_keeps_its_fault_through_a_reset_until_it_is_recovered() {
