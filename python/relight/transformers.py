@@ -152,14 +152,17 @@ class _Skipper(TrainerCallback):  # type: ignore[misc]
         if position.epoch != loop["epoch"]:
             position.epoch, position.trained, position.skipped = loop["epoch"], 0, 0
         self._length = loop["steps_in_epoch"] if has_length(loop["train_dataloader"]) else None
-        self._source, self._batches, self._has_step = None, [], False
         rest = loop | self._sizes(loop, 0)
-        while not self._try_to_run(rest):
-            rest = loop | self._sizes(loop, position.trained)
-            rest |= {"train_dataloader": (), "resume_from_checkpoint": None}
-            if not self._take(min(1, rest["steps_in_epoch"])):
-                self._end_epoch(loop)
-                return
+        try:
+            while not self._try_to_run(rest):
+                rest = loop | self._sizes(loop, position.trained)
+                rest |= {"train_dataloader": (), "resume_from_checkpoint": None}
+                if not self._take(min(1, rest["steps_in_epoch"])):
+                    self._end_epoch(loop)
+                    return
+        finally:
+            # A loader that was left within its epoch keeps its workers until its iterator goes.
+            self._source, self._batches, self._has_step = None, [], False
 
     def _sizes(self, loop: dict[str, Any], done: int) -> dict[str, int]:
         batches = loop["steps_in_epoch"] - done - (self._position.skipped if self._length else 0)

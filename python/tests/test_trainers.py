@@ -1,5 +1,7 @@
-"""`skip_faults`. On a GPU this causes about 75 faults."""
+"""`skip_faults`. On a GPU this causes about 85 faults."""
 
+import gc
+import multiprocessing
 import pickle
 
 import pytest
@@ -19,7 +21,7 @@ from trainers import (
     lightning_digest,
     lightning_trainer,
 )
-from training import fault, loader, rows
+from training import ROWS, fault, loader, rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -179,3 +181,26 @@ def test_wrong_uses_are_refused(tmp_path):
         pytest.raises(TypeError, skip_faults, object())
         pytest.raises(ValueError, skip_faults, trainer, max_skips=-1)
         pytest.raises(relight.Error, skip_faults, skip_faults(trainer))
+
+
+@pytest.fixture
+def no_garbage_collection():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("bad", [[], [0], [1]], ids=["none", "first", "later"])
+@pytest.mark.parametrize("kind", ["hugging-face", "lightning"])
+def test_a_run_that_stops_within_an_epoch_leaves_no_workers(
+    tmp_path, no_garbage_collection, kind, bad
+):
+    before = set(multiprocessing.active_children())
+    if kind == "lightning":
+        trainer = relight.lightning.skip_faults(lightning_trainer(max_steps=2))
+        trainer.fit(Module(), torch.utils.data.DataLoader(rows(9, bad), ROWS, num_workers=2))
+    else:
+        trainer = hugging_face(tmp_path, rows(9, bad), max_steps=2, dataloader_num_workers=2)
+        relight.transformers.skip_faults(trainer).train()
+    assert set(multiprocessing.active_children()) <= before
